@@ -96,3 +96,10 @@ def test_arguments_that_go_astray_are_named():
     assert warned(with_arguments(sbatch("-n 1"), ["a"]), "job:3", "no $1")
     replaced = overridden(sbatch("-n 1", body='./work "$@"'), {"command": Value("a", "--command")})
     assert warned(adapted(replaced, "local"), "--command replaces the script")
+
+
+@pytest.mark.parametrize("format", ["slurm", "gridengine", "htcondor", "kubernetes", "dirac"])
+def test_data_and_discard_are_written_or_named(format):
+    done = convert(read("command: ls\ndata: [corpus/]\ndiscard: [tmp/]\n"), format)
+    assert all(any(f": {key} is" in line for line in done.warnings) for key in ("data", "discard"))
+    assert ("corpus" in done.text) == (format in ("htcondor", "dirac"))

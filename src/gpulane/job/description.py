@@ -62,8 +62,8 @@ def overridden(described: Description, entries: Mapping[str, Value]) -> Descript
             fields = {key: getattr(job, key) | fields[key]}
         job = _with_fields(job, key, fields)
         places[key] = value.where
-        if key == "inputs":
-            places |= {f"inputs.{item.data}": item.where for item in value.items()}
+        if key in ("inputs", "data"):
+            places |= {f"{key}.{item.data}": item.where for item in value.items()}
     return replace(described, job=job, places=places)
 
 
@@ -124,7 +124,7 @@ def _placeholder_warnings(job: Job) -> list[str]:
         for name in sorted(known.intersection(PLACEHOLDER.findall(job.command))):
             variable = "GPULANE_TASK" if name not in job.variables else name
             warnings.append(f'{{{{{name}}}}} stays as it is in shell text: write "${variable}"')
-    words = [*job.outputs, *(job.command if isinstance(job.command, tuple) else ())]
+    words = [*job.outputs, *job.discard, *(job.command if isinstance(job.command, tuple) else ())]
     if job.is_array:
         unknown = {name for word in words for name in PLACEHOLDER.findall(word)} - known
         warnings += [f"{{{{{name}}}}} is not in the sweep, and stays as it is" for name in unknown]

@@ -12,13 +12,12 @@ from msgspec import Struct
 from gpulane.errors import did_you_mean
 from gpulane.job import limits, units
 from gpulane.job.model import Mount
-from gpulane.job.text import read_text
 from gpulane.job.value import Value
 
 Fields = dict[str, Any]
 RUNTIMES = ("docker", "podman", "apptainer")
 TASK_KEYS = ("array", "sweep", "commands")
-FILE_VERSION = 1
+FILE_VERSION = 2
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OWNED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -144,12 +143,9 @@ def _commands(value: Value) -> Fields:
         path = value.word()
         if path != "-" and not os.path.exists(path):
             raise value.error(f"the file of commands '{path}' doesn't exist")
-        numbered = enumerate(read_text(path, limits.COMMANDS_FILE_BYTES).content.split("\n"), 1)
-        lines = [
-            Value(line, f"{path}:{number}").text()
-            for number, line in numbered
-            if line.strip() and not line.lstrip().startswith("#")
-        ]
+        from gpulane.job.commands_file import read_commands
+
+        lines = read_commands(path)
     if not lines:
         raise value.error("there are no commands to run")
     return _tasks(commands=tuple(lines)) | {"command": None}
@@ -211,13 +207,14 @@ def _mount(value: Value) -> Mount:
     return Mount(parts[0], parts[-1], read_only=mode == "ro")
 
 
-def _output(value: Value) -> str:
-    if value.word().startswith("/") or ".." in value.word().split("/"):
-        raise value.error(
-            f"the output '{value.data}' lies outside the task's folder",
-            "Give a relative path without '..'. Use a mount to write elsewhere.",
-        )
-    return value.word()
+def _in_the_folder(value: Value, role: str) -> tuple[str, ...]:
+    for item in value.items():
+        if item.word().startswith("/") or ".." in item.word().split("/"):
+            raise item.error(
+                f"{role} '{item.data}' lies outside the task's folder",
+                "Give a relative path without '..'. Use a mount to write elsewhere.",
+            )
+    return _words(value)
 
 
 def _runtime(value: Value) -> Fields:
@@ -316,9 +313,19 @@ KEYS = {
     "image": Key("A registry name, a .sif file or a folder", _image, _TEXT),
     "runtime": Key("The container runtime", _runtime, {"enum": list(RUNTIMES)}),
     "inputs": Key("Files and folders that a task gets", lambda v: {"inputs": _words(v)}, _TEXTS),
+    "data": Key(
+        "Inputs that are only read, stored once and shared by all tasks and jobs",
+        lambda value: {"data": _words(value)},
+        _TEXTS,
+    ),
     "outputs": Key(
-        "Files and folders that come back",
-        lambda value: {"outputs": tuple(map(_output, value.items()))},
+        "Files and folders that come back unasked",
+        lambda value: {"outputs": _in_the_folder(value, "the output")},
+        _TEXTS,
+    ),
+    "discard": Key(
+        "What a task writes and nobody needs",
+        lambda value: {"discard": _in_the_folder(value, "the pattern")},
         _TEXTS,
     ),
     "mounts": Key(

@@ -37,7 +37,9 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     image: str | None = None
     runtime: str | None = None  # docker, podman or apptainer; None picks one on the node
     inputs: tuple[str, ...] = ()
+    data: tuple[str, ...] = ()  # inputs that are only read, and so are shared rather than copied
     outputs: tuple[str, ...] = ()
+    discard: tuple[str, ...] = ()  # what a task writes and nobody needs
     mounts: tuple[Mount, ...] = ()
     workdir: str = "."
     env: dict[str, str] = {}
@@ -55,6 +57,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     native: dict[str, tuple[str, ...]] = {}
     spread: bool = True  # the command runs on every node, not on the first alone
     hand_over: bool = True  # off, a task sees the GPUs just as the scheduler left them
+    moves_inputs: bool = False  # its setup moves inputs, which doesn't make them the task's own
 
     @property
     def tasks(self) -> int:
@@ -69,7 +72,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def self_contained(self) -> bool:
         """Whether each task runs in a folder of its own rather than in `workdir`."""
-        return bool(self.inputs or self.outputs)
+        return bool(self.inputs or self.data or self.outputs)
 
     @property
     def variables(self) -> tuple[str, ...]:

@@ -20,10 +20,11 @@ def job_schema() -> dict[str, Any]:
             {"type": "object", "properties": gpu_parts, "additionalProperties": False},
         ],
     }
+    version = {"enum": list(range(1, FILE_VERSION + 1))}
     return {
         "$schema": "https://json-schema.org/draft/2020-12/schema",
         "title": "gpulane job file",
         "type": "object",
-        "properties": {"version": {"const": FILE_VERSION}, "gpus": gpus, **described},
+        "properties": {"version": version, "gpus": gpus, **described},
         "additionalProperties": False,
     }

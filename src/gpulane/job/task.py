@@ -15,6 +15,14 @@ GPULANE_FAILURE = 125
 CANCELLED = 130
 
 
+class OtherFiles(Struct, frozen=True):
+    """What a task wrote beside its outputs."""
+
+    count: int = 0
+    size: int = 0  # in bytes
+    largest: str | None = None  # its path
+
+
 class Task(Struct, kw_only=True):
     """A task's latest attempt. None stands for what is not known."""
 
@@ -30,6 +38,7 @@ class Task(Struct, kw_only=True):
     peak_gpu_memory_mib: int | None = None
     mean_gpu_use: int | None = None  # percent
     has_outputs: bool = False
+    other_files: OtherFiles | None = None
 
     @property
     def has_ended(self) -> bool:

@@ -78,6 +78,15 @@ def size_text(mib: int) -> str:
     return f"{mib // 1024}GB" if mib % 1024 == 0 else f"{mib}MB"
 
 
+def bytes_text(count: float) -> str:
+    """A file's size for people, such as 1.5 GiB."""
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024:
+            return f"{count:,.1f}".removesuffix(".0") + f" {unit}"
+        count /= 1024
+    return f"{count:,.1f} TiB"
+
+
 def time_text(seconds: int) -> str:
     parts = []
     for unit in "dhms":
