@@ -64,18 +64,20 @@ def test_only_the_job_s_variables_go_in_and_as_text(user, image):
 def test_mounts_inputs_and_outputs(user, image):
     user.write('big, "data"/set.txt', "rows")
     user.write("note.txt", "input")
+    user.write("set/a", "shared")
+    first = user.submit("--output", "made", "-c", "printf before >made")
     flags = ["--mount", 'big, "data":/data:ro', "--input", "note.txt", "--output", "result"]
-    user.gpulane(
-        "run", *image, *flags, "-c", "cat /data/set.txt note.txt >result; ! touch /data/new"
-    )
-    assert user.read("result") == "rowsinput"
+    flags += ["--data", "set", "--data", "made", "--after", first]
+    script = "cat /data/set.txt note.txt set/a made >result; ! touch /data/new && ! touch set/new"
+    user.gpulane("run", *image, *flags, "-c", script)
+    assert user.read("result") == "rowsinputsharedbefore"
 
 
 @pytest.mark.parametrize("how", ["cancel", "time limit"])
 def test_the_container_ends_with_its_task_and_values_stay_out_of_listings(user, image, how):
     limit = ["--time", "8s"] if how == "time limit" else []
     script = "trap '' TERM; echo up; sleep 654321"
-    job = user.submit(*image, *limit, "--env", "KEY=hush-hush", "-c", script)
+    job = user.submit(*image, *limit, "--env", "DOCKER_PASSWORD=hush-hush", "-c", script)
     if how == "cancel":
         user.until_output(job, "up")
         assert "sleep 654321" in processes(user) and "hush-hush" not in processes(user)

@@ -1,13 +1,15 @@
-"""Spell a job's command, outputs and per-task values in sh, with users' text kept as text."""
+"""Spell a job's command and per-task values in sh, with users' text kept as text."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import islice
 from shlex import quote
 
 from gpulane.job.model import PLACEHOLDER, Job
 from gpulane.launch.site import Run
+from gpulane.launch.starts import Span, spans_of
 
 # `module` is a shell function, which only login shells define.
 _FIND_MODULE = (
@@ -15,6 +17,7 @@ _FIND_MODULE = (
     '[ ! -r "$_gl_file" ] || . "$_gl_file"; done'
 )
 _BLOCK_LINES = 1024
+_MOST_SPANS = 32
 _PLAIN_SHELL = re.compile(r"#!\s*(/usr)?(/local)?/bin/(env\s+)?(ba)?sh\s*")
 
 
@@ -32,14 +35,6 @@ def command_line(job: Job, *, interactive: bool) -> str:
         shell = '"$(command -v bash || echo sh)"' if job.image else '"${SHELL:-sh}"'
         return "_gl_exec_shell " + quote(f"{_setup(job)}exec {shell}")
     return " ".join(["_gl_exec", *(_word(word, _placeholders(job)) for word in job.command or ())])
-
-
-def outputs_line(job: Job) -> str:
-    if not job.outputs:
-        return "false"
-    names = _placeholders(job)
-    groups = (f"{_word(path, names)} ./{_word(path, names, _glob)} --" for path in job.outputs)
-    return f"_gl_pack_outputs {' '.join(groups)}"
 
 
 def environment_lines(run: Run, forwarded: tuple[str, ...]) -> Iterator[str]:
@@ -60,7 +55,12 @@ def settings(variables: Mapping[str, str]) -> Iterator[str]:
 def select_lines(run: Run, table: Sequence[str], *, may_seek: bool) -> Iterator[str]:
     """The body of `_gl_select POSITION`, which sets the task, its attempt and its values."""
     yield "_gl_task=$1 _gl_attempt=1"
-    if may_seek and len(table) > _BLOCK_LINES:
+    first = 0
+    for task, attempt, count, step in _few_spans(run):
+        index = f"$(({task} + ($1 - {first}) * {step}))"
+        yield f'[ "$1" -lt {first} ] || _gl_task={index} _gl_attempt={attempt}'
+        first += count
+    if may_seek and len(table) > 1:
         yield from _seeking(table)
     elif table:
         yield 'eval "$(sed -n "$((_gl_table_line + $1)){p;q;}" "$_gl_script")"'
@@ -77,20 +77,32 @@ def _seeking(table: Sequence[str]) -> Iterator[str]:
     """Find a line by way of its block's distance from the end, not by reading all before it."""
     yield f"case $(($1 / {_BLOCK_LINES})) in"
     distance = 0
-    for first in reversed(range(0, len(table), _BLOCK_LINES)):
-        distance += len("\n".join(table[first : first + _BLOCK_LINES]).encode()) + 1
-        yield f"    {first // _BLOCK_LINES}) _gl_distance={distance} ;;"
+    for number in reversed(range(len(table))):
+        distance += len(table[number].encode()) + 1
+        yield f"    {number}) _gl_distance={distance} ;;"
     yield "esac"
     line = f'sed -n "$(($1 % {_BLOCK_LINES} + 1)){{p;q;}}"'
     yield f'eval "$(tail -c "$_gl_distance" "$_gl_script" | {line})"'
 
 
-def table_lines(run: Run) -> Iterator[str]:
-    """A line per position for what can't be computed. It follows the script's last command."""
-    job = run.job
-    for position in range(run.count if run.again or job.rows or job.commands else 0):
+def _few_spans(run: Run) -> list[Span]:
+    """A later round's spans, or none if they are so many that the table serves better."""
+    spans = list(islice(spans_of(run.again), _MOST_SPANS + 1))
+    return spans if len(spans) <= _MOST_SPANS else []
+
+
+def table_blocks(run: Run) -> Iterator[str]:
+    """A line per position for what can't be computed. They follow the script's last command."""
+    lines = _table_lines(run)
+    while block := "\n".join(islice(lines, _BLOCK_LINES)):
+        yield block
+
+
+def _table_lines(run: Run) -> Iterator[str]:
+    job, lists_tasks = run.job, bool(run.again) and not _few_spans(run)
+    for position in range(run.count if lists_tasks or job.rows or job.commands else 0):
         task, attempt = run.start_at(position)
-        values = {"_gl_task": str(task), "_gl_attempt": str(attempt)} if run.again else {}
+        values = {"_gl_task": str(task), "_gl_attempt": str(attempt)} if lists_tasks else {}
         if job.rows:
             values |= {f"_gl_sweep_{name}": value for name, value in job.rows[task].items()}
         if job.commands:
@@ -121,18 +133,12 @@ def _placeholders(job: Job) -> dict[str, str]:
     return {"task": "_gl_task"} | {name: f"_gl_sweep_{name}" for name in job.variables}
 
 
-def _word(text: str, variables: Mapping[str, str], literal: Callable[[str], str] = quote) -> str:
+def _word(text: str, variables: Mapping[str, str]) -> str:
     """One shell word for `text`, in which each known placeholder reads its variable."""
     parts, done = [], 0
     for found in PLACEHOLDER.finditer(text):
         if found[1] in variables:
             before = text[done : found.start()]
-            parts += [literal(before) if before else "", f'"${{{variables[found[1]]}}}"']
+            parts += [quote(before) if before else "", f'"${{{variables[found[1]]}}}"']
             done = found.end()
-    return "".join(parts) + (literal(text[done:]) if text[done:] or not parts else "")
-
-
-def _glob(text: str) -> str:
-    return "".join(
-        part if part in ("*", "?", "") else quote(part) for part in re.split(r"([*?])", text)
-    )
+    return "".join(parts) + (quote(text[done:]) if text[done:] or not parts else "")

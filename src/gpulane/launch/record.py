@@ -7,7 +7,9 @@
 | timeout | | its time limit was reached |
 | error | text | the launcher could not run the command |
 | warning | text | something was amiss, such as a missing output |
-| outputs | | tasks/TASK.tar is complete |
+| script | SHA-256 | the state of a script that it runs in place |
+| outputs | BYTES | it left outputs |
+| wrote | FILES BYTES NAME | what else it wrote, and the largest of that |
 | exit | CODE TIME | the task has ended |
 | retry | CODE TIME | the attempt failed, and another follows |
 | stopped | CODE TIME | the scheduler ended the attempt, and knows why |
@@ -17,7 +19,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, Task
+from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, OtherFiles, Task
 
 
 class Attempt(Struct, kw_only=True):
@@ -35,6 +37,7 @@ class Attempt(Struct, kw_only=True):
     stopped: float | None = None
     timed_out: bool = False
     has_outputs: bool = False
+    other_files: OtherFiles | None = None
     error: str | None = None
     warning: str | None = None
 
@@ -50,6 +53,8 @@ class Attempt(Struct, kw_only=True):
             self.exit_code, self.ended = int(first), float(rest) if rest.isdecimal() else None
         elif key == "stopped" and rest.isdecimal():
             self.stopped = float(rest)
+        elif key == "wrote" and (size := rest.partition(" "))[0].isdecimal() and first.isdecimal():
+            self.other_files = OtherFiles(int(first), int(size[0]), size[2] or None)
         elif key == "error":
             self.error = value
         elif key == "warning":
@@ -68,6 +73,7 @@ class Attempt(Struct, kw_only=True):
             gpus=self.gpus,
             started=self.started,
             has_outputs=self.has_outputs,
+            other_files=self.other_files,
         )
         if self.exit_code is not None:
             task.ended, task.exit_code, task.reason = self.ended, self.exit_code, self.warning

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from shlex import quote
 
 from gpulane.gpu.card import Version
 from gpulane.job.model import Job
-from gpulane.launch import command, image
+from gpulane.launch import command, files, image
+from gpulane.launch.shell import assign, function, part
 from gpulane.launch.site import Run, Site
 from gpulane.launch.stream import printf_marker
 
@@ -20,27 +21,27 @@ _SHARED_MEMORY_MIB = 8192  # the runtimes' 64 MB is too little for PyTorch's loa
 
 def launcher(run: Run, site: Site) -> str:
     """The text of FOLDER/launch.sh."""
-    job, table = run.job, list(command.table_lines(run))
+    job, table = run.job, list(command.table_blocks(run))
     # Counting bytes is safe only where the file is written here, and as UTF-8.
     may_seek = site.started_by == "queue" and sys.getfilesystemencoding() == "utf-8"
     lines = [
         "#!/bin/sh",
         f"# The launcher of gpulane job {run.id}.",
-        *(_part(name) for name in _parts(run, site)),
+        *(part(f"{name}.sh") for name in _parts(run, site)),
         *_settings(run, site),
+        *files.launcher_lines(run, site),
         *_reporting(run, site),
-        _function("_gl_select", command.select_lines(run, table, may_seek=may_seek)),
-        _function("_gl_job_environment", command.environment_lines(run, site.forwarded)),
-        _function("_gl_enter", _entering(site)),
-        _function("_gl_command", [command.command_line(job, interactive=run.interactive)]),
+        function("_gl_select", command.select_lines(run, table, may_seek=may_seek)),
+        function("_gl_job_environment", command.environment_lines(run, site.forwarded)),
+        function("_gl_enter", _entering(run, site)),
+        function("_gl_command", [command.command_line(job, interactive=run.interactive)]),
         *_hooks(run, site),
         *_gpu_terms(job, site),
         site.prologue,
     ]
-    head = "\n".join(filter(None, lines)) + "\n"
-    table_line = head.count("\n") + 4
-    closing = [f"_gl_table_line={table_line}", '_gl_main "$@"', "exit", *table]
-    return head + "\n".join(closing) + "\n"
+    head = "\n".join(filter(None, lines))
+    table_line = head.count("\n") + 5
+    return "\n".join([head, f"_gl_table_line={table_line}", '_gl_main "$@"', "exit", *table, ""])
 
 
 def secrets_script(variables: Mapping[str, str]) -> str:
@@ -52,67 +53,43 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
     yield "attempt"
     yield "interactive" if run.interactive else "queued" if site.started_by == "queue" else "unit"
     yield "container" if run.job.image else "bare"
-    if site.workdir is None:
-        yield "files"
     if run.job.time_s and not run.interactive:
         yield "limit"
     if _finds_gpus(run.job, site):
         yield "gpus"
 
 
-def _part(name: str) -> str:
-    with open(os.path.join(os.path.dirname(__file__), "sh", f"{name}.sh")) as file:
-        return file.read()
-
-
 def _finds_gpus(job: Job, site: Site) -> bool:
     return site.started_by == "scheduler" and job.gpus.count > 0 and job.hand_over
-
-
-def _function(name: str, lines: Iterable[str]) -> str:
-    body = "".join(f"    {line}\n" for line in lines if line) or "    :\n"
-    return f"{name}() {{\n{body}}}"
-
-
-def _assign(**values: object) -> str:
-    """Plain values as shell variables. False is the empty text."""
-    texts = {
-        name: ("1" if value else "") if isinstance(value, bool) else str(value)
-        for name, value in values.items()
-    }
-    return " ".join(f"_gl_{name}={quote(text)}" for name, text in texts.items())
 
 
 def _settings(run: Run, site: Site) -> Iterator[str]:
     job = run.job
     yield f"_gl_dir={site.folder}"
     yield "case $0 in /*) _gl_script=$0 ;; *) _gl_script=$PWD/$0 ;; esac"
-    yield _assign(newline="\n", hand_over=job.hand_over)
+    yield assign(newline="\n", hand_over=job.hand_over)
     if site.started_by == "scheduler" and not run.interactive:
         yield f"_gl_unit={site.unit} _gl_restarts={site.restarts}"
-        yield _assign(count=run.count, pack=job.pack, retries=job.retries, uuids="")
-        yield _assign(spreads=job.nodes > 1 and job.spread)
-    if site.workdir is None:
-        yield "_gl_scratch=" + (site.scratch or '"$_gl_dir/work"')
-        yield _assign(has_inputs=run.has_inputs)
-        yield _function("_gl_outputs", [command.outputs_line(job)])
+        yield assign(count=run.count, pack=job.pack, retries=job.retries, uuids="")
+        yield assign(spreads=job.nodes > 1 and job.spread)
     if job.time_s:
-        yield _assign(
+        yield assign(
             term_after=job.time_s - (job.grace_s or 0), kill_after=job.grace_s or KILL_DELAY_S
         )
     if job.image:
-        yield from _container(job, job.image, run.interactive, site)
+        yield from _container(run, job.image, site)
 
 
-def _container(job: Job, reference: str, interactive: bool, site: Site) -> Iterator[str]:
-    yield _assign(
+def _container(run: Run, reference: str, site: Site) -> Iterator[str]:
+    job = run.job
+    yield assign(
         image=image.for_apptainer(reference),
         name=reference.removeprefix("docker://"),
         runtimes=" ".join(image.usable_runtimes(job, site.runtimes)),
         real_gpus=(job.gpus.count > 0 or not job.hand_over) and not site.simulated,
         shared_mib=job.memory_mib or _SHARED_MEMORY_MIB,
         nodes=job.nodes,
-        interactive=interactive,
+        interactive=run.interactive,
     )
     mounts = [
         f"_gl_mount {quote(mount.source)} {quote(mount.destination)} "
@@ -123,75 +100,82 @@ def _container(job: Job, reference: str, interactive: bool, site: Site) -> Itera
     taken = "|".join(quote(os.path.normpath(mount.destination)) for mount in job.mounts)
     own_folder = '_gl_mount "$PWD" "$PWD" ""'
     own_folder = f"case $PWD in {taken}) ;; *) {own_folder} ;; esac" if taken else own_folder
-    yield _function("_gl_mounts", [own_folder, *mounts])
+    if run.has_data:
+        mounts.append('_gl_mount "$_gl_dir/data" "$_gl_dir/data" ,readonly')
+    if any(other.shared for other in run.follows):
+        mounts.append('_gl_mount "$_gl_dir/followed" "$_gl_dir/followed" ,readonly')
+    yield function("_gl_mounts", [own_folder, *mounts])
 
 
 def _reporting(run: Run, site: Site) -> Iterator[str]:
     note = 'printf \'%s %s %s %s\\n\' "$_gl_task" "$_gl_attempt" "$1" "${2-}"'
     if run.interactive:
-        yield _function("_gl_note", [])
+        yield function("_gl_note", [])
     elif site.streams:
         # The command's own stdout may be a pipe to anywhere, so the record keeps a descriptor.
         yield "exec 8>&1"
         note = note.replace("'%s", f"'{printf_marker(run.token)}%s", 1)
-        yield _function("_gl_note", [f"{note} >&8"])
+        yield function("_gl_note", [f"{note} >&8"])
         announce = note.replace('"$1" "${2-}"', "log ''")
-        yield _function("_gl_open_logs", [f"{announce} >&2", "exec 3>&1 4>&2"])
+        yield function("_gl_open_logs", [f"{announce} >&2", "exec 3>&1 4>&2"])
     else:
         unit = "queue" if site.started_by == "queue" else "$_gl_unit"
         yield f'_gl_record="$_gl_dir/records/{run.round}.{unit}"'
-        yield _function("_gl_note", [f'{note} >>"$_gl_record"'])
+        yield function("_gl_note", [f'{note} >>"$_gl_record"'])
         log = '"$_gl_dir/tasks/$_gl_task.$_gl_attempt'
-        yield _function("_gl_open_logs", [f'command exec 3>>{log}.out" 4>>{log}.err"'])
+        yield function("_gl_open_logs", [f'command exec 3>>{log}.out" 4>>{log}.err"'])
 
 
-def _entering(site: Site) -> Iterator[str]:
-    if site.workdir is None:
+def _entering(run: Run, site: Site) -> Iterator[str]:
+    if site.workdir is not None:
+        yield f"_gl_work={site.workdir}"
+    elif run.interactive:
         yield "_gl_stage_in"
         yield '[ -z "$_gl_problem" ] || _gl_fail "$_gl_problem"'
     else:
-        yield f"_gl_work={site.workdir}"
+        yield "_gl_locate"
     yield 'cd "$_gl_work" 2>/dev/null || _gl_fail "there is no folder $_gl_work on $(uname -n)"'
+    yield site.enter
 
 
 def _hooks(run: Run, site: Site) -> Iterator[str]:
-    job, has_files = run.job, site.workdir is None
+    job, has_folder = run.job, site.workdir is None and not run.interactive
     is_timed = job.time_s and not run.interactive
     before = [
-        "_gl_stage_in" if has_files else "",
+        "_gl_files_before",
         "_gl_find_runtime" if job.image else "",
         "_gl_start_clock" if is_timed else "",
     ]
     after = [
         "_gl_stop_clock" if is_timed else "",
         "_gl_remove_container" if job.image else "",
-        "_gl_stage_out" if has_files else "",
+        "_gl_files_after",
     ]
-    yield _function("_gl_before", before)
-    yield _function("_gl_after", after)
+    yield function("_gl_files_before", files.before_attempt(run, site))
+    yield function("_gl_files_after", ["_gl_stage_out" if has_folder else ""])
+    yield function("_gl_before", before)
+    yield function("_gl_after", after)
     if site.started_by == "scheduler":
         everywhere = (
             f'exec {site.spread} /bin/sh "$_gl_dir/launch.sh" --node "$_gl_position" "$_gl_attempt"'
         )
-        yield _function(
-            "_gl_start", [everywhere if job.nodes > 1 and job.spread else "_gl_payload"]
-        )
-        yield _function("_gl_epilogue", [site.epilogue])
+        yield function("_gl_start", [everywhere if job.nodes > 1 and job.spread else "_gl_payload"])
+        yield function("_gl_epilogue", [site.epilogue])
 
 
 def _gpu_terms(job: Job, site: Site) -> Iterator[str]:
     if not _finds_gpus(job, site):
         if site.started_by == "scheduler":
-            yield _function("_gl_with_gpus", ["_gl_devices='' _gl_uuids=''", '"$1"'])
+            yield function("_gl_with_gpus", ["_gl_devices='' _gl_uuids=''", '"$1"'])
         elif site.started_by == "queue":
-            yield _function("_gl_with_gpus", ['"$1"'])
+            yield function("_gl_with_gpus", ['"$1"'])
         return
     from gpulane.gpu.catalogue import model_pattern
     from gpulane.gpu.match import describe_request, least_reported_mib
 
     request = job.gpus
-    yield _function("_gl_offer", [f"printf %s {site.offered}"])
-    yield _assign(
+    yield function("_gl_offer", [f"printf %s {site.offered}"])
+    yield assign(
         gpus=request.count,
         need=describe_request(request),
         models=model_pattern(request.models),

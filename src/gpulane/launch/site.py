@@ -2,11 +2,28 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from typing import Literal
 
 from msgspec import Struct
 
 from gpulane.job.model import Job
+from gpulane.launch.starts import Starts
+
+
+class Followed(Struct, frozen=True, kw_only=True):
+    """An earlier job whose outputs this one takes, straight from that job's folder."""
+
+    id: str
+    folder: str  # where the target keeps it
+    tasks: int
+    # `folder` also takes the inputs that it left unchanged in a folder of outputs.
+    shape: Literal["array", "files", "folder"]
+    submitted: float  # Unix time
+    wanted: tuple[str, ...]  # patterns for the outputs to take, as they lie in this job's folder
+    needed: tuple[str, ...] = ()  # paths without which this job must not start
+    likely: tuple[str, ...] = ()  # inputs that it may make anew, and that are otherwise as here
+    shared: tuple[str, ...] = ()  # the needed paths that this job takes as `data`
 
 
 class Run(Struct, frozen=True, kw_only=True):
@@ -20,8 +37,11 @@ class Run(Struct, frozen=True, kw_only=True):
     token: str  # random, so it tells this job from those of other stores
     job: Job
     round: int = 1
-    again: tuple[tuple[int, int], ...] = ()  # in later rounds: each task and its next attempt
-    has_inputs: bool = False  # the job's folder holds inputs.tar
+    again: Starts = Starts()  # in later rounds: each task and its next attempt
+    has_inputs: bool = False  # the job's folder holds `inputs`, or its archive inputs.tar
+    has_data: bool = False  # likewise `data`, to which links among the inputs lead
+    scripts: dict[str, str] = {}  # of a job that runs in place: the SHA-256 of each at submission
+    follows: tuple[Followed, ...] = ()
     has_secrets: bool = False  # the job's folder holds secrets.sh
     interactive: bool = False
     has_remote_workdir: bool = False  # `job.workdir` is a folder of the target's, not of this host
@@ -44,6 +64,10 @@ class Run(Struct, frozen=True, kw_only=True):
         """The task at this position, and its first attempt in this round."""
         return self.again[position] if self.again else (position, 1)
 
+    def position_of(self, task: int) -> int:
+        """Where a task of this round stands in it."""
+        return bisect_left(self.again, (task, 0)) if self.again else task
+
     def starts_of(self, unit: int) -> list[tuple[int, int]]:
         first = unit * self.job.pack
         return [self.start_at(at) for at in range(first, min(first + self.job.pack, self.count))]
@@ -54,7 +78,18 @@ class Site(Struct, frozen=True, kw_only=True):
 
     folder: str  # the job's folder, absolute
     workdir: str | None = None  # where an in-place job runs; None gives each task its own folder
-    scratch: str | None = None  # the parent of those folders; by default FOLDER/work
+    # The node's disk doesn't last, so a task's folder is packed as $_gl_archive when it ends or is
+    # stopped, and such an archive that is there at its start is unpacked.
+    carries: bool = False
+    # A word: the most bytes of that archive, or empty. It is read once the whole folder is packed,
+    # and $_gl_output_bytes holds the size of the outputs.
+    room: str = ""
+    # Runs once the archive is made, and fails if that could not be delivered. It may call
+    # `_gl_pack_within BYTES` and try again.
+    hand_in: str = ""
+    arrange: str = ""  # runs in the fresh copy of the inputs, and what it adds counts as input
+    enter: str = ""  # runs in the task's folder just before the command, and may leave that folder
+    collect: str = ""  # runs before the folder $_gl_work is listed, and may add to it
     started_by: Literal["queue", "scheduler"] = "scheduler"
     unit: str = '"$1"'  # this unit's number, from 0
     offered: str = '"${CUDA_VISIBLE_DEVICES-}"'  # assigned GPUs; when empty, free ones are claimed

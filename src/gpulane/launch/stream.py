@@ -50,12 +50,20 @@ def split(data: bytes, token: str, current: Owner = None, *, is_last: bool = Fal
             return pieces
         if found := _NOTE.match(data, start, end):
             pieces.current = (int(found[1]), int(found[2]))
-            pieces.record += data[start:end]
+            pieces.record += _for_the_record(data[start:end], found.end() - start)
             pieces.consumed = end
         else:
             log_until(start)
     log_until(len(data) if is_last else _before_partial(data, mark, pieces.consumed))
     return pieces
+
+
+def _for_the_record(note: bytes, key_at: int) -> bytes:
+    """A `piece` is part of a file that travels in the stream. The record gets only its length."""
+    if not note.startswith(b"piece ", key_at):
+        return note
+    value_at = key_at + len(b"piece ")
+    return b"%s%d\n" % (note[:value_at], len(note) - value_at - 1)
 
 
 def _before_partial(data: bytes, mark: bytes, start: int) -> int:

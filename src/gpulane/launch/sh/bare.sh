@@ -14,6 +14,7 @@ _gl_exec() {
         */*) ;;
         *) command -v -- "$1" >/dev/null || { printf '%s: command not found\n' "$1" >&2; exit 127; } ;;
     esac
+    [ "${_gl_data_guard-}" != mount ] || _gl_exec_locked "$@"
     exec "$@"
 }
 

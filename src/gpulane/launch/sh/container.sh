@@ -113,7 +113,10 @@ _gl_exec_engine() {
         eval "_gl_value=\$_gl_value_$_gl_variable"
         # A bare name keeps the value out of the process list, but these would steer the client.
         case $_gl_variable in
-            PATH | HOME | TMPDIR | LD_* | XDG_* | DOCKER_* | CONTAINER*)
+            PATH | HOME | TMPDIR | LD_* | XDG_* | CONTAINERS_*CONF* | CONTAINER_HOST | \
+                CONTAINER_CONNECTION | CONTAINER_SSHKEY | DOCKER_API_VERSION | DOCKER_CERT_PATH | \
+                DOCKER_CONFIG | DOCKER_CONTENT_TRUST | DOCKER_CONTEXT | DOCKER_DEFAULT_PLATFORM | \
+                DOCKER_HOST | DOCKER_TLS | DOCKER_TLS_VERIFY)
                 set -- --env "$_gl_variable=$_gl_value" "$@" ;;
             *)
                 export "$_gl_variable=$_gl_value"

@@ -66,7 +66,8 @@ _gl_run_attempt() {
 
 # One node's share of an attempt. Each keeps its own clock, as srun can't pass SIGTERM on.
 _gl_run_node() {
-    _gl_stage_out() { :; }
+    _gl_files_before() { :; }
+    _gl_files_after() { :; }
     _gl_unit_problem=$_gl_problem
     exec 3>&1 4>&2
     _gl_supervise _gl_payload
@@ -101,10 +102,14 @@ _gl_recall() {
 
 _gl_run_task() {
     _gl_recall || return 0
-    while [ -z "$_gl_stopping" ]; do
+    [ -z "$_gl_stopping" ] || { _gl_status=143; return; }
+    while :; do
         _gl_run_attempt
         if _gl_is_stopped; then
+            [ -z "${_gl_awaits_retry-}" ] || _gl_files_after
             _gl_note stopped "$_gl_code $_gl_now"
+            _gl_status=143
+            return
         elif [ "$_gl_code" -eq 0 ] || [ "$_gl_failures" -ge "$_gl_retries" ]; then
             _gl_note exit "$_gl_code $_gl_now"
             [ "$_gl_status" -ne 0 ] || _gl_status=$_gl_code
@@ -114,7 +119,6 @@ _gl_run_task() {
             _gl_failures=$((_gl_failures + 1)) _gl_attempt=$((_gl_attempt + 1))
         fi
     done
-    _gl_status=143
 }
 
 _gl_run_unit() {

@@ -1,0 +1,178 @@
+"""The shell that keeps a task's folder, and the one reader of its list of what the task wrote.
+
+The list, work/TASK.wrote, has a record for each entry: `KIND FLAG ATTEMPT SIZE TIME PATH//`, with
+`>SOURCE//` after it for a link or an alias. FLAG is `o` for an output, and otherwise `-`.
+
+| Kind | Is |
+| --- | --- |
+| f | a file |
+| d | an empty folder |
+| l | a link, which leads to SOURCE |
+| a | an alias: a name that a link gives to the file SOURCE |
+| i | an unchanged input in a folder that is an output, for followers alone |
+| g | gone: a file of an earlier attempt that the task has deleted |
+"""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Iterator
+from shlex import join, quote
+
+from msgspec import Struct
+
+from gpulane.job.model import PLACEHOLDER, Job
+from gpulane.launch.shell import assign, function, part
+from gpulane.launch.site import Run, Site
+
+_NEVER_NEEDED = ("**/__pycache__",)
+_RECORD = re.compile(rb"([fdlai]) ([o-]) (\d+) (\d+) (-?\d+\.\d+) (.+?)(?://>(.*))?", re.DOTALL)
+
+
+class Entry(Struct, frozen=True, kw_only=True):
+    """Something that a task wrote."""
+
+    task: int
+    path: str
+    kind: str
+    is_output: bool
+    attempt: int  # the last that wrote it
+    size: int
+    modified: str  # Unix time, with all the digits that the node's file system gave
+    source: str  # what a link or an alias leads to, and otherwise the path itself
+
+    @property
+    def version(self) -> str:
+        """Differs between two contents of one path."""
+        own = f"{self.size} {self.modified}"
+        return own if self.source == self.path else f"{own} {os.fsencode(self.source).hex()}"
+
+
+def read_list(task: int, text: bytes) -> Iterator[Entry]:
+    """The entries of a list, without any whose path would lead out of the folder."""
+    for record in text.split(b"//\n"):
+        if not (found := _RECORD.fullmatch(record)):
+            continue
+        kind, flag, attempt, size, modified, path = map(os.fsdecode, found.groups()[:6])
+        source = path if found[7] is None else os.fsdecode(found[7])
+        if _is_inside(path) and (kind == "l" or _is_inside(source)):
+            yield Entry(
+                task=task,
+                path=path,
+                kind=kind,
+                is_output=flag == "o",
+                attempt=int(attempt),
+                size=int(size),
+                modified=modified,
+                source=source,
+            )
+
+
+def library(job: Job, folder: str) -> str:
+    """Defines the functions of sh/folder.sh for this job's folder, which is shell source."""
+    return "\n".join([f"_gl_dir={folder}", *_folder_functions(job)])
+
+
+def patterns_of(job: Job, task: int) -> str:
+    """Tells the library one task's patterns."""
+    values = {"task": str(task), **job.values(task)}
+    return _patterns(job, lambda name: quote(values[name]))
+
+
+def gathering(run: Run, folder: str) -> str:
+    """A script that makes `followed` in the job's folder. Run it where the earlier jobs' lie."""
+    return "\n".join([library(run.job, folder), *_chain_functions(run), "_gl_gather"])
+
+
+def launcher_lines(run: Run, site: Site) -> Iterator[str]:
+    """What the launcher needs for the job's files. A job that runs in place needs little."""
+    if site.workdir is None or run.follows:
+        yield from _folder_functions(run.job)
+    if run.follows:
+        yield from _chain_functions(run)
+    if run.scripts:
+        yield part("scripts.sh")
+    if site.workdir is None:
+        yield from _staging(run, site)
+
+
+def before_attempt(run: Run, site: Site) -> Iterator[str]:
+    if site.workdir is None:
+        yield "_gl_stage_in"
+        return
+    if run.follows:
+        yield f"_gl_bring_followed {site.workdir}"
+    for name, digest in run.scripts.items():
+        yield f"_gl_check_script {site.workdir} {quote(name)} {digest}"
+
+
+def _folder_functions(job: Job) -> Iterator[str]:
+    yield part("folder.sh")
+    yield assign(lists_awk=part("lists.awk"))
+    yield assign(scan_awk=part("scan.awk"))
+    yield assign(moves_inputs=job.moves_inputs, succeeded="")
+
+
+def _staging(run: Run, site: Site) -> Iterator[str]:
+    yield part("files.sh")
+    has_data = run.has_data or any(other.shared for other in run.follows)
+    shares_data = has_data and not run.job.image  # a container gets it read-only
+    if shares_data:
+        yield part("data.sh")
+    yield assign(has_data=shares_data, carries=site.carries, retries=run.job.retries)
+    yield assign(is_alone=run.job.tasks == 1)
+    yield _patterns(run.job, lambda name: _variable(run.job, name))
+    if not run.follows:
+        yield "_gl_gather() { :; }; _gl_take_followed() { :; }"
+    failures = '"$_gl_failures"'
+    if site.started_by == "queue":
+        failures = '$((_gl_attempt - $(_gl_select "$_gl_position"; echo "$_gl_attempt")))'
+    yield function("_gl_has_retries_left", [f'[ {failures} -lt "$_gl_retries" ]'])
+    yield function("_gl_arrange", [site.arrange])
+    yield function("_gl_collect", [site.collect])
+    yield function("_gl_room_left", [site.room and f"printf %s {site.room}"])
+    yield function("_gl_hand_in", [site.hand_in])
+
+
+def _chain_functions(run: Run) -> Iterator[str]:
+    yield part("chain.sh")
+    yield assign(take_awk=part("take.awk"))
+    followed, expected, shared = [], [], []
+    for other in run.follows:
+        words = [other.id, other.folder, str(other.tasks), other.shape, f"{other.submitted:.6f}"]
+        followed.append(f'"$1" {join([*words, *(f"w{path}" for path in other.wanted)])} || return')
+        for paths, urgency in ((other.needed, "needed"), (other.likely, "likely")):
+            expected += [f'"$1" {quote(path)} {other.id} {urgency} || return' for path in paths]
+        for path in other.shared:
+            link = f"{'../' * (path.count('/') + 2)}followed/data/{other.id}/{path}"
+            shared.append(f"_gl_share {other.id} {quote(path)} {quote(link)} || return")
+    yield function("_gl_share_data", shared)
+    yield function("_gl_each_followed", followed)
+    yield function("_gl_each_expected", expected)
+
+
+def _patterns(job: Job, value_of: Callable[[str], str]) -> str:
+    """Defines `_gl_patterns`. `value_of` spells a placeholder's value in sh."""
+    known = {"task", *job.variables}
+
+    def words(role: str, patterns: Iterable[str]) -> Iterator[str]:
+        for pattern in patterns:
+            start, done = role, 0
+            for found in PLACEHOLDER.finditer(pattern):
+                if found[1] in known:
+                    yield quote(start + pattern[done : found.start()])
+                    yield "=" + value_of(found[1])
+                    start, done = "+", found.end()
+            yield quote(start + pattern[done:])
+
+    arguments = [*words("o", job.outputs), *words("x", (*job.discard, *_NEVER_NEEDED))]
+    return function("_gl_patterns", [f'"$@" {" ".join(arguments)}'])
+
+
+def _variable(job: Job, name: str) -> str:
+    return f'"$_gl_sweep_{name}"' if name in job.variables else '"$_gl_task"'
+
+
+def _is_inside(path: str) -> bool:
+    return "\0" not in path and not {"", ".", ".."} & {*path.split("/")}

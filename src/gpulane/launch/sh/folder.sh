@@ -1,0 +1,169 @@
+# A task's folder, work/TASK, wherever its job's folder $_gl_dir lies. The launcher uses this on the
+# node, and the client on any disk that it can reach. Beside the folder lie:
+#   TASK.given   the state of the inputs when they were copied, for as long as they are there
+#   TASK.wrote   the list of what the task wrote
+# `_gl_patterns COMMAND...` runs the command with the task's patterns as further arguments.
+
+# For awk to run: whether the file $name is the same as the input of that name.
+# shellcheck disable=SC2016,SC2089
+_gl_compare='for given in "$_gl_dir"/followed/[0-9]*/"$name" "$_gl_dir/inputs/$name"; do
+    if [ -L "$name" ]; then
+        [ "$(readlink "$given")" != "$(readlink "$name")" ] || exit 0
+    elif [ -f "$given" ]; then
+        cmp -s "$given" "$name" 2>/dev/null; code=$?; [ $code = 1 ] || exit $code
+    fi
+done; exit 1'
+
+_gl_locate() {
+    _gl_work=$_gl_dir/work/$_gl_task _gl_archive=$_gl_dir/tasks/$_gl_task.tar
+}
+
+_gl_can_scan() {
+    for _gl_tool in find stat xargs awk; do command -v $_gl_tool >/dev/null || return; done
+}
+
+_gl_state() {
+    find . ! -name . -exec stat -c '%f|%i|%s|%Y|%y|%Z|%z|%n//' {} +
+}
+
+# Prints the list. Arguments: the attempt that wrote what is new, and for `_gl_tidy` a stem and a room.
+_gl_scan() (
+    [ -e "$_gl_work.given" ] || _gl_unpack inputs
+    cd "$_gl_work" || exit
+    [ ! -e "$_gl_dir/inputs" ] && [ ! -e "$_gl_dir/followed" ] && _gl_has_inputs='' || _gl_has_inputs=1
+    _gl_root=$(pwd -P) _gl_by=$1 _gl_stem=${2-} _gl_room=${3-}
+    # shellcheck disable=SC2090
+    export LC_ALL=C _gl_dir _gl_root _gl_by _gl_stem _gl_room _gl_compare _gl_has_inputs \
+        _gl_succeeded _gl_moves_inputs
+    {
+        [ ! -e "$_gl_work.wrote" ] || cat "$_gl_work.wrote"
+        [ ! -e "$_gl_work.given" ] || { echo given//; cat "$_gl_work.given"; }
+        echo now//
+        [ -z "$_gl_stem" ] ||
+            find . \( -type d ! -perm -700 -o -type f ! -perm -400 \) -exec chmod u+rwX {} \;
+        # Files may vanish under a look at a running task, but nothing is deleted after half a look.
+        if _gl_state || [ -z "$_gl_stem" ]; then echo end//; fi
+    } 2>/dev/null | _gl_patterns awk "$_gl_lists_awk$_gl_scan_awk"
+)
+
+_gl_is_listed() {
+    [ -e "$_gl_work.wrote" ] && [ ! -e "$_gl_work.given" ]
+}
+
+# Prints the list as it is now, also of a task that runs or was killed. Argument: its attempt.
+_gl_list() {
+    if _gl_is_listed; then cat "$_gl_work.wrote"; elif [ -d "$_gl_work" ]; then _gl_scan "$1"; fi
+}
+
+_gl_relist() {
+    _gl_fresh=$(mktemp "$_gl_work.draft.XXXXXX") || return
+    _gl_scan "$1" >"$_gl_fresh" && mv -f "$_gl_fresh" "$_gl_work.wrote" && return
+    rm -f "$_gl_fresh"
+    return 1
+}
+
+# Makes the folder NAME from NAME.tar, unless it is there. Several tasks may do so at once.
+_gl_unpack() (
+    [ ! -e "$_gl_dir/$1" ] && [ -f "$_gl_dir/$1.tar" ] || exit 0
+    _gl_draft=$(mktemp -d "$_gl_dir/.arriving.XXXXXX") && cd "$_gl_draft" || exit
+    mkdir "$1" && (cd "./$1" && tar -xof - <"$_gl_dir/$1.tar") && mv "$1" .. 2>/dev/null
+    cd .. && _gl_remove "$_gl_draft"
+    [ "$1" != data ] || chmod -R a-w data
+    [ -e "$1" ]
+)
+
+_gl_remove() {
+    rm -rf "$@" 2>/dev/null || { chmod -R u+rwx "$@" && rm -rf "$@"; }
+}
+
+_gl_is_folder() {
+    [ -d "$1" ] && [ ! -L "$1" ]
+}
+
+# Moves what is in the folder FROM into the folder TO. Where both have a file, the third argument
+# says which is kept: old or new.
+_gl_merge() (
+    _gl_from=$1 _gl_to=$2 _gl_winner=$3
+    set --
+    for _gl_entry in "$_gl_from"/* "$_gl_from"/.[!.]* "$_gl_from"/..?*; do
+        _gl_place=$_gl_to/${_gl_entry##*/}
+        [ -e "$_gl_entry" ] || [ -L "$_gl_entry" ] || continue
+        if _gl_is_folder "$_gl_entry" && _gl_is_folder "$_gl_place"; then
+            _gl_merge "$_gl_entry" "$_gl_place" "$_gl_winner" || exit
+            continue
+        elif [ -e "$_gl_place" ] || [ -L "$_gl_place" ]; then
+            [ "$_gl_winner" = new ] || continue
+            [ ! -d "$_gl_entry" ] && [ ! -d "$_gl_place" ] || _gl_remove "$_gl_place" || exit
+        fi
+        set -- "$@" "$_gl_entry"
+        [ $# -lt 200 ] || { mv -f "$@" "$_gl_to" && set --; } || exit
+    done
+    [ $# -eq 0 ] || mv -f "$@" "$_gl_to"
+)
+
+# Packs the folder for a journey, with its list inside. The list is empty where none could be made.
+_gl_pack_folder() (
+    cd "$_gl_work" || exit
+    if _gl_is_listed; then cp "$_gl_work.wrote" .gpulane-wrote; else true >.gpulane-wrote; fi &&
+        tar -cf - . >"$_gl_archive.part" && mv -f "$_gl_archive.part" "$_gl_archive"
+    _gl_packed=$?
+    rm -f .gpulane-wrote "$_gl_archive.part"
+    exit "$_gl_packed"
+)
+
+# Unpacks an archive that has arrived, if one has. Arguments: the task's attempt, and `last` to
+# remove the archive afterwards. One with a list is the folder's newer state. Any other only adds.
+_gl_open() (
+    [ -f "$_gl_archive" ] || exit 0
+    mkdir -p "$_gl_dir/work" && _gl_draft=$(mktemp -d "$_gl_work.draft.XXXXXX") || exit
+    trap '_gl_remove "$_gl_draft"' EXIT
+    mkdir "$_gl_draft/new" && cd "$_gl_draft/new" || exit
+    # It may be on its way still, or another client may have been quicker.
+    tar -xof - <"$_gl_archive" || { [ "${2-}" != last ] || [ ! -f "$_gl_archive" ]; exit; }
+    _gl_winner=old _gl_was_empty=''
+    [ ! -f .gpulane-wrote ] || { _gl_winner=new; mv .gpulane-wrote ../list || exit; }
+    [ $_gl_winner = new ] || [ "${2-}" = last ] || exit 0
+    ! mkdir "$_gl_work" 2>/dev/null || _gl_was_empty=1
+    [ $_gl_winner = old ] || rm -f "$_gl_work.wrote"
+    _gl_merge . "$_gl_work" $_gl_winner 2>/dev/null || _gl_merge . "$_gl_work" $_gl_winner || exit
+    [ ! -s ../list ] || mv -f ../list "$_gl_work.wrote" || exit
+    if [ -z "$_gl_was_empty" ] && [ -e "$_gl_work.wrote" ] && _gl_can_scan; then
+        _gl_forget_deleted && _gl_relist "$1" || exit
+    fi
+    [ "${2-}" != last ] || rm -f "$_gl_archive"
+)
+
+# Deletes here the files that the task itself has deleted on its node.
+_gl_forget_deleted() (
+    cd "$_gl_work" || exit
+    LC_ALL=C awk "$_gl_lists_awk"'{ p = listed() }
+        field[1] == "g" { print "rm -f", quoted("./" p), "2>/dev/null" }' <"$_gl_work.wrote" | sh
+    exit 0
+)
+
+# Puts what was written to .. in the task's folder, and fails if there is nothing of the kind. Where
+# the disk lasts, the originals stay for the next attempt. An argument says that it doesn't.
+_gl_adopt_strays() {
+    _gl_moves=${1-}
+    set --
+    for _gl_entry in "$_gl_dir"/work/* "$_gl_dir"/work/.[!.]*; do
+        _gl_stray=${_gl_entry##*/}
+        case ${_gl_stray%%.*} in
+            '' | *[!0-9]*) ;;
+            *) case ${_gl_stray#*.} in
+                "$_gl_stray" | wrote | given | ready | copy | copy.* | draft.* | listing | notes | \
+                    spare | folders) continue ;;
+            esac ;;
+        esac
+        [ ! -e "$_gl_entry" ] || set -- "$@" "$_gl_entry"
+    done
+    [ $# -gt 0 ] && _gl_strays=$(mktemp -d "$_gl_work.draft.XXXXXX") || return
+    if [ -n "$_gl_moves" ]; then
+        mv "$@" "$_gl_strays"
+    else
+        _gl_remove "$_gl_work/written-outside"
+        cp -pRPl "$@" "$_gl_strays" 2>/dev/null || cp -pRPf "$@" "$_gl_strays"
+    fi
+    mkdir -p "$_gl_work/written-outside" && _gl_merge "$_gl_strays" "$_gl_work/written-outside" new
+    rmdir "$_gl_strays" 2>/dev/null || _gl_remove "$_gl_strays"
+}
