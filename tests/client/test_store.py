@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpulane.job.task import STATES, Task
+from gpulane.store.database import VERSION
 from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob, TargetEntry
 
@@ -43,7 +44,7 @@ def test_counts_agree_with_tasks_and_an_ended_attempt_never_changes(store, news)
 
 def make_newer(path):
     with closing(sqlite3.connect(path)) as database:
-        database.execute("PRAGMA user_version = 2")
+        database.execute(f"PRAGMA user_version = {VERSION + 1}")
 
 
 def make_foreign(path):

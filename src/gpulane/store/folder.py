@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from typing import Literal
 
 from gpulane.job.text import encode
@@ -21,12 +22,37 @@ class JobFolder:
     def log(self, task: int, attempt: int, stream: Stream) -> str:
         return f"{self.path}/tasks/{task}.{attempt}.{stream}"
 
-    def outputs(self, task: int) -> str:
+    def archive(self, task: int) -> str:
+        """Where a task's folder arrives from a node whose disk doesn't last."""
         return f"{self.path}/tasks/{task}.tar"
+
+    def submitted_ns(self) -> int:
+        """When the job was first submitted, by the clock that dates files."""
+        return os.stat(self.file("run.1.json")).st_mtime_ns
 
     def create(self) -> None:
         for folder in (self.path, self.file("tasks"), self.file("records")):
             os.makedirs(folder, mode=0o700, exist_ok=True)
+
+    def remove(self) -> None:
+        """Delete the folder, also where a task has made parts of it read-only."""
+        import shutil
+
+        shutil.rmtree(self.path, ignore_errors=True)
+        for parent, names, _ in os.walk(self.path):
+            for path in (os.path.join(parent, name) for name in names):
+                if not os.path.islink(path):
+                    with suppress(OSError):
+                        os.chmod(path, 0o700)
+        shutil.rmtree(self.path, ignore_errors=True)
+
+    def sync(self) -> None:
+        """Put the names of the folder and its files on the disk."""
+        for path in (self.path, os.path.dirname(self.path)):
+            descriptor = os.open(path, os.O_RDONLY)
+            with suppress(OSError):  # not every file system can
+                os.fsync(descriptor)
+            os.close(descriptor)
 
     def write(self, name: str, content: str | bytes) -> None:
         """Replace a file whole, readable by its owner alone."""

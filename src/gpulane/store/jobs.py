@@ -7,6 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import TypeVar
 
 import msgspec
@@ -15,13 +16,15 @@ from msgspec.structs import replace
 from gpulane.errors import BadInput, StoreError
 from gpulane.job.task import ACTIVE, State, Task
 from gpulane.launch.site import Run
-from gpulane.store.database import IS_CANCELLED, Database
+from gpulane.launch.starts import Starts
+from gpulane.store.database import IS_CANCELLED, VERSION, Database
 from gpulane.store.folder import JobFolder, write_private
 from gpulane.store.home import STORE_FILE
 from gpulane.store.stored import Progress, StoredJob
 
 T = TypeVar("T")
 _PAGE = 5000
+_FEW_ROWS = 100
 _TASKS_BY_STATE = "tasks INDEXED BY tasks_by_state"  # SQLite would rather read the whole job
 
 
@@ -29,6 +32,10 @@ class Store:
     def __init__(self, folder: str) -> None:
         self.path = folder
         self.database = Database(os.path.join(folder, STORE_FILE))
+        if self.database.is_outdated:
+            from gpulane.store.migrations import migrate
+
+            migrate(self)
 
     def folder(self, job: StoredJob) -> JobFolder:
         return JobFolder(os.path.join(self.path, "jobs", f"{job.id}-{job.token}"))
@@ -37,7 +44,7 @@ class Store:
         """The job's description and the tasks of its current round."""
         try:
             with open(self.run_path(job, job.round), "rb") as file:
-                return msgspec.json.decode(file.read(), type=Run)
+                return msgspec.json.decode(file.read(), type=Run, dec_hook=Starts.decoded)
         except (FileNotFoundError, msgspec.DecodeError, UnicodeDecodeError) as error:
             raise StoreError(
                 f"the files of job {job.id} are deleted or damaged",
@@ -49,7 +56,10 @@ class Store:
         return self.folder(job).file(f"run.{round}.json")
 
     def save_run(self, job: StoredJob, run: Run) -> None:
-        write_private(self.run_path(job, run.round), msgspec.json.encode(run))
+        """Write the last of a round's files, and see that all of them outlast a power cut."""
+        content = msgspec.json.encode(run, enc_hook=Starts.encoded)
+        write_private(self.run_path(job, run.round), content)
+        self.folder(job).sync()
 
     def next_id(self) -> str:
         used = self.database.rows("SELECT seq FROM sqlite_sequence WHERE name = 'jobs'")
@@ -62,12 +72,21 @@ class Store:
         return job
 
     def remove(self, job: StoredJob) -> None:
-        import shutil
+        try:
+            with self.database.transaction():
+                self._delete_rows(job, job.size)
+        except StoreError:  # on a full disk, the journal has room for only a few rows at a time
+            self.folder(job).remove()
+            for stop in range(0, job.size + _FEW_ROWS, _FEW_ROWS):
+                with self.database.transaction():
+                    self._delete_rows(job, stop)
+        self.folder(job).remove()
 
-        with self.database.transaction():
-            self.database.rows("DELETE FROM tasks WHERE job = ?", int(job.id))
-            self.database.rows("DELETE FROM jobs WHERE id = ?", int(job.id))
-        shutil.rmtree(self.folder(job).path, ignore_errors=True)
+    def _delete_rows(self, job: StoredJob, stop: int) -> None:
+        """Delete the job's own row, and those of its tasks before `stop`."""
+        self.database.rows("DELETE FROM jobs WHERE id = ?", int(job.id))
+        for table in ("tasks", "copies"):
+            self.database.rows(f"DELETE FROM {table} WHERE job = ? AND task < ?", int(job.id), stop)
 
     def get(self, job_id: str) -> StoredJob | None:
         return next(iter(self._jobs("id = ?", int(job_id))), None)
@@ -138,10 +157,16 @@ class Store:
         stop = job.size if stop is None else min(stop, job.size)
         return self._tasks_at(job, range(start, stop))
 
-    def tasks_in(self, job: StoredJob, state: State, limit: int = -1) -> list[Task]:
+    def tasks_in(
+        self, job: StoredJob, state: State, limit: int = -1, within: range | None = None
+    ) -> list[Task]:
         """The first tasks in this state, among those that something has happened to."""
-        condition = "job = ? AND state = ? ORDER BY task LIMIT ?"
-        return self._tasks(condition, int(job.id), state, limit, table=_TASKS_BY_STATE)
+        within = range(job.size) if within is None else within
+        return self._tasks(
+            "job = ? AND state = ? AND task >= ? AND task < ? ORDER BY task LIMIT ?",
+            *(int(job.id), state, within.start, within.stop, limit),
+            table=_TASKS_BY_STATE,
+        )
 
     def indices_in(self, job: StoredJob, state: State, within: range, limit: int) -> list[int]:
         """The first indices of `within`, which may run downwards, whose task is in this state."""
@@ -195,7 +220,9 @@ class Store:
 
     def reopen(self, job: StoredJob, run: Run) -> None:
         """Start the job's next round. Call it while editing the job."""
-        self._write_tasks(job, (Task(index=task, attempt=number) for task, number in run.again))
+        waiting = (Task(index=task, attempt=number) for task, number in run.again)
+        while page := list(islice(waiting, _PAGE)):
+            self._write_tasks(job, page)
         job.round, job.submitted, job.ended = run.round, time.time(), None
         job.is_cancelled = job.is_delivered = False
         self._summarise(job, None)
@@ -208,7 +235,7 @@ class Store:
             if not is_old and task != old and 0 <= task.index < job.size:
                 counts[old.state] -= 1
                 counts[task.state] += 1
-                job.has_outputs |= task.has_outputs
+                job.take_in(old, task)
                 body = msgspec.json.encode(task)
                 rows.append((int(job.id), task.index, task.state, job.revision + 1, body))
         if rows:
@@ -219,14 +246,17 @@ class Store:
         """Read a page at a time, so that no reader holds up the queue."""
         for first in range(0, len(indices), _PAGE):
             page = indices[first : first + _PAGE]
-            listed = ",".join(f"{index:d}" for index in page)
-            found = self._tasks(f"job = ? AND task IN ({listed})", int(job.id))
+            # Bound, since sqlite3 keeps each distinct statement, and these would be large.
+            listed = msgspec.json.encode(list(page)).decode()
+            condition = "job = ? AND task IN (SELECT value FROM json_each(?))"
+            found = self._tasks(condition, int(job.id), listed)
             by_index = {task.index: task for task in found}
             yield from (by_index.get(index) or _untouched(job, index) for index in page)
 
     def _end_rest(self, job: StoredJob, state: State, reason: str | None) -> None:
-        active = [task for old in ACTIVE for task in self.tasks_in(job, old)]
-        self._write_tasks(job, (replace(task, state=state, reason=reason) for task in active))
+        for old in ACTIVE:
+            while page := self.tasks_in(job, old, _PAGE):
+                self._write_tasks(job, (replace(task, state=state, reason=reason) for task in page))
         if untouched := job.counts.pop("pending", 0):
             job.rest, job.rest_reason = state, reason
             job.counts[state] = job.counts.get(state, 0) + untouched
@@ -247,9 +277,11 @@ class Store:
         job.reason, job.ended = first[0].reason if first else job.rest_reason, time.time()
 
     def _save(self, job: StoredJob) -> None:
-        row = int(job.id), job.name, job.state if job.is_accepted else "submitting"
+        state = job.state if job.is_accepted else "submitting"
+        row = int(job.id), job.name, state, msgspec.json.encode(job), VERSION
         self.database.rows(
-            "INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?)", *row, msgspec.json.encode(job)
+            "INSERT OR REPLACE INTO jobs (id, name, state, body, version) VALUES (?, ?, ?, ?, ?)",
+            *row,
         )
 
     def _jobs(self, condition: str, *arguments: object) -> list[StoredJob]:

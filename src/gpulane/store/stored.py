@@ -6,7 +6,8 @@ from typing import Any
 
 from msgspec import Struct
 
-from gpulane.job.task import ACTIVE, State, Task
+from gpulane.errors import BadInput
+from gpulane.job.task import ACTIVE, OtherFiles, State, Task
 
 Handle = dict[str, Any]  # a target's own notes on a job, as JSON
 
@@ -28,11 +29,15 @@ class StoredJob(Struct, kw_only=True, omit_defaults=True):
     ended: float | None = None
     size: int  # the number of tasks
     round: int = 1
-    after: tuple[str, ...] = ()
+    after: tuple[str, ...] = ()  # those that had not ended at its submission
+    takes_from: tuple[str, ...] = ()  # the jobs from whose folders it takes outputs
     is_accepted: bool = False  # the target has this round
     is_cancelled: bool = False  # the user has asked for it
+    has_folders: bool = False  # its tasks are known to run in folders of their own
     has_outputs: bool = False  # some task has left outputs
     is_delivered: bool = False  # the outputs have been brought back
+    other_files: OtherFiles = OtherFiles()  # of all tasks together, with one task's largest
+    fetched_round: int = 0  # the last whose files have all been brought back
     simulated: bool = False
     native_id: str | None = None
     handle: Handle = {}
@@ -48,6 +53,24 @@ class StoredJob(Struct, kw_only=True, omit_defaults=True):
     @property
     def has_ended(self) -> bool:
         return self.state not in ACTIVE
+
+    def check_task(self, index: int) -> None:
+        """Refuse a number that none of its tasks has."""
+        if not 0 <= index < self.size:
+            fix = f"Its tasks are 0 to {self.size - 1}."
+            raise BadInput(f"job {self.id} has no task {index}", fix=fix)
+
+    def take_in(self, old: Task, new: Task) -> None:
+        """Bring what is known of all tasks' files up to date with a change in one task."""
+        self.has_outputs |= new.has_outputs
+        if old.other_files != new.other_files:
+            known, less = self.other_files, old.other_files or OtherFiles()
+            more = new.other_files or OtherFiles()
+            self.other_files = OtherFiles(
+                known.count - less.count + more.count,
+                known.size - less.size + more.size,
+                more.largest or known.largest,
+            )
 
 
 class Progress(Struct, kw_only=True):

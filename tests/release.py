@@ -1,0 +1,31 @@
+"""The first release's own code, taken from git, for tests of what it stored."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.harness import PATIENCE_S
+
+COMMIT = "3bab8e4"
+
+
+def released(user):
+    """A function that runs that release's `gpulane` as this user, and gives what it prints."""
+    folder = user.folder.parent / "release"
+    folder.mkdir()
+    git = ["git", "-C", Path(__file__).parents[1], "archive", COMMIT, "src"]
+    source = subprocess.run(git, capture_output=True)
+    if source.returncode:
+        pytest.skip(f"this checkout lacks the commit {COMMIT}")
+    subprocess.run(["tar", "-xC", folder], input=source.stdout, check=True)
+
+    def gpulane(*words, code=0):
+        env = {"PYTHONPATH": str(folder / "src"), "PYTHONDONTWRITEBYTECODE": "1"}
+        process = user.popen([sys.executable, "-m", "gpulane", *words], env=env)
+        output, errors = process.communicate(timeout=PATIENCE_S)
+        assert process.returncode == code, output + errors
+        return output.strip()
+
+    return gpulane
