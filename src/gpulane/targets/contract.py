@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator, Mapping, Sequence
-from typing import ClassVar
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 from msgspec import Struct
 
@@ -18,12 +18,17 @@ from gpulane.store.jobs import Store
 from gpulane.store.stored import Handle, Progress, StoredJob, TargetEntry
 from gpulane.targets.support import Support
 
+if TYPE_CHECKING:
+    from gpulane.store.tree import Tree
+    from gpulane.targets.disk import Disk
+
 
 class Submission(Struct, frozen=True, kw_only=True):
     """A job on its way to a target. In a dry run the folder doesn't exist."""
 
     run: Run
-    folder: JobFolder  # holds inputs.tar and secrets.sh where the run says so
+    folder: JobFolder  # holds secrets.sh where the run says so
+    trees: tuple[Tree, ...] = ()  # inputs and data, which the target stores in a Cache in round 1
     after: tuple[StoredJob, ...] = ()  # unfinished jobs on this same target
     force: bool = False  # submit even if no host can meet the request today
     previous: Handle = {}  # the job's handle from the round before
@@ -47,7 +52,7 @@ class Receipt(Struct, frozen=True, kw_only=True):
 class Target(ABC):
     """One place to run jobs. Methods raise Unreachable when it doesn't answer."""
 
-    supports: ClassVar[Mapping[str, Support]]
+    supports: Mapping[str, Support]  # set on the class; a target's settings may widen it
     options: ClassVar[Mapping[str, str]] = {}  # the settings of a named target, with their help
     longest_poll_interval_s: ClassVar[float] = 30
 
@@ -106,8 +111,18 @@ class Target(ABC):
     def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> None:  # noqa: B027
         """Bring the logs of every attempt of these tasks up to date in the job's folder."""
 
-    def pull_outputs(self, job: StoredJob, tasks: Sequence[Task]) -> None:  # noqa: B027
-        """Bring these ended tasks' archives of outputs into the job's folder."""
+    def disks(self, job: StoredJob, tasks: Sequence[Task]) -> Iterator[tuple[Disk, Sequence[Task]]]:
+        """Where these tasks' folders can be reached now, each place with its tasks."""
+        from gpulane.targets.disk import Disk
+
+        yield Disk.here(self.store.folder(job).path), tasks
+
+    def folder_of(self, job: StoredJob) -> str:
+        """The job's folder as this target's jobs find it, for those that follow it."""
+        return self.store.folder(job).path
+
+    def tidy(self, job: StoredJob) -> None:  # noqa: B027
+        """Drop what only running needed. Called once the store has the job's end."""
 
     def query(self, argv: Sequence[str]) -> str | None:
         """The output of one of the scheduler's read-only commands, or None if it can't be had."""

@@ -17,6 +17,7 @@ class Support(Struct, frozen=True):
 
     level: Literal["yes", "approximate", "no"]
     note: str = ""
+    unless: str = ""  # a setting of the target that, if it is yes, turns a refusal into a warning
 
 
 YES = Support("yes")
@@ -35,7 +36,9 @@ FEATURES: dict[str, Callable[[Job], object]] = {
     "image": lambda job: job.image,
     "runtime": lambda job: job.runtime and job.image,
     "inputs": lambda job: job.inputs,
+    "data": lambda job: job.data,
     "outputs": lambda job: job.outputs,
+    "discard": lambda job: job.discard,
     "mounts": lambda job: job.mounts,
     "pass_env": lambda job: job.pass_env,
     "array": lambda job: job.tasks > 1,
@@ -53,12 +56,24 @@ def all_but(exceptions: Mapping[str, Support]) -> dict[str, Support]:
     return dict.fromkeys(FEATURES, YES) | dict(exceptions)
 
 
+def with_settings(
+    supports: Mapping[str, Support], options: Mapping[str, str]
+) -> dict[str, Support]:
+    """What a target with these settings supports."""
+    return {
+        feature: Support("approximate", support.note)
+        if options.get(support.unless, "").strip().lower() in ("yes", "true")
+        else support
+        for feature, support in supports.items()
+    }
+
+
 def refusal(target: str, feature: str, support: Support, where: str | None = None) -> Refused:
-    return Refused(
-        f"{target} can't honour '{feature}': {support.note}",
-        where=where,
-        fix="Do without it, or pick another target with --on.",
-    )
+    fix = "Do without it, or pick another target with --on."
+    if support.unless:
+        flag = support.unless.replace("_", "-")
+        fix += f" To accept that, use a target made with 'gpulane targets add --{flag} yes'."
+    return Refused(f"{target} can't honour '{feature}': {support.note}", where=where, fix=fix)
 
 
 def check_support(

@@ -20,6 +20,8 @@ WORDS = {
         "release": ["scontrol", "release"],
         "rerun": "--requeue",
         "listing": ["squeue", "--noheader"],
+        "plain": ["sbatch", "--hold", "--wrap=:"],
+        "forget": "rm -rf slurm/controller/*",
     },
     "gridengine": {
         "submit": "qsub",
@@ -31,6 +33,8 @@ WORDS = {
         "release": ["qrls"],
         "rerun": "-r y",
         "listing": ["qstat"],
+        "plain": ["qsub", "-h", "-b", "y", "true"],
+        "forget": "echo 0 >gridengine/qmaster/jobseqnum",
     },
 }
 
@@ -46,13 +50,16 @@ def with_native(user, its, option, command):
 
 
 # Slurm gets a pool of its own: 22.05 goes on counting the GPU of a job that ends in the restart.
-@pytest.mark.parametrize(
+RESTARTED = pytest.mark.parametrize(
     "scheduler",
     [
         pytest.param("slurm", marks=pytest.mark.pool("slurm", config="# restarted")),
         pytest.param("gridengine", marks=pytest.mark.pool("gridengine")),
     ],
 )
+
+
+@RESTARTED
 def test_a_job_outlasts_a_restart_of_the_controller(user, scheduler):
     script = f"echo up; {wait_for_file(user, 'go')}; echo result >out.txt"
     job = user.submit("--output", "out.txt", "-c", script)
@@ -72,6 +79,47 @@ def test_a_job_outlasts_a_restart_of_the_controller(user, scheduler):
         user.bed.pool.start_controller()
     assert waiter.wait(180) == 0
     assert user.read("out.txt") == "result\n"
+
+
+@RESTARTED
+def test_a_job_that_has_one_of_our_old_ids_is_left_alone(user, scheduler):
+    its = SimpleNamespace(name=scheduler, **WORDS[scheduler])
+    held = with_native(user, its, its.hold, "true")
+
+    def count_from_one_again(*ids):
+        if ids:
+            native(user, *its.remove, *ids)
+        until(lambda: not native(user, *its.listing), "the queue to empty")
+        user.bed.pool.stop_controller()
+        user.bed.admin(f"cd {user.bed.dir} && {its.forget}")
+        user.bed.pool.start_controller()
+
+    count_from_one_again()
+    old = [user.submit(*held) for _ in range(3)]
+    ids = [user.status(job)["native_id"] for job in old]
+    count_from_one_again(*ids)
+    native(user, *its.plain)
+    new = user.submit(*held)
+    native(user, *its.plain)
+    assert user.status(new)["native_id"] == ids[1]
+    follower = user.submit("--after", old[2], "--", "touch", "ran")
+    user.gpulane("cancel", *old[:2])
+    user.until_state(follower, "cancelled")
+    assert "another job has its id" in user.until_state(old[2], "lost")["reason"]
+    states = [job["state"] for job in user.json("status")]
+    assert states == ["cancelled", "cancelled", "lost", "pending", "cancelled"]
+    assert {line.split()[0] for line in native(user, *its.listing).splitlines()} >= set(ids)
+    native(user, *its.remove, *ids)
+
+
+def test_following_a_job_reads_the_same_however_long_its_chain(user, its):
+    spy = Spy(user, "xargs")  # once for each job whose records are read
+    job = user.submit(*with_native(user, its, its.hold, "true"))
+    reads = []
+    for _ in range(5):
+        job = user.submit("--after", job, "--", "true")
+        reads.append(len(spy.calls()))
+    assert reads == [1, 2, 2, 2, 2]
 
 
 def test_a_client_that_is_killed_while_submitting_leaves_one_tracked_job(user, its):
@@ -105,9 +153,14 @@ def test_a_job_that_is_removed_behind_our_back_is_cancelled(user, its):
         assert "not by gpulane" in user.until_state(job, "cancelled")["reason"]
 
 
-def test_a_requeued_task_is_a_new_attempt_and_keeps_its_logs(user, its):
-    script = 'echo "try $GPULANE_ATTEMPT"; [ "$GPULANE_ATTEMPT" = 2 ] || sleep 600'
-    job = user.submit(*with_native(user, its, its.rerun, script))
+def test_a_requeued_task_is_a_new_attempt_and_keeps_its_logs_and_folder(user, its):
+    user.write("given", "")
+    script = (
+        'cat given && echo "$GPULANE_ATTEMPT" >>state; echo "try $GPULANE_ATTEMPT"; '
+        '[ "$GPULANE_ATTEMPT" = 2 ] || sleep 600'
+    )
+    files = ["--input", "given", "--output", "state"]
+    job = user.submit(*with_native(user, its, its.rerun, script), *files)
     user.until_output(job, "try 1")
     requeue, nudge = (its.requeue.format(id=user.status(job)["native_id"]) + ";").split(";")[:2]
     user.bed.admin(requeue)
@@ -119,6 +172,9 @@ def test_a_requeued_task_is_a_new_attempt_and_keeps_its_logs(user, its):
     until(has_ended, "the second attempt")
     assert user.status(job)["state"] == "succeeded"
     assert user.gpulane("logs", job).stdout == "try 1\ntry 2\n"
+    user.gpulane("wait", job)
+    assert user.read("state") == "1\n2\n"
+    assert [(file["path"], file["attempt"]) for file in user.json("files", job)] == [("state", 2)]
 
 
 def test_a_thousand_tasks_take_one_call_and_a_poll_of_all_jobs_takes_one(user, its):

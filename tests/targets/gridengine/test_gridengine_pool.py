@@ -59,6 +59,25 @@ def test_a_split_array_runs_each_task_once_within_max_parallel(user):
     assert user.status("last")["native_id"].count(",") == 1
 
 
+def test_an_array_that_the_queue_has_no_room_for_is_refused_whole(user):
+    until(lambda: not native(user, "qstat"), "the queue to empty")
+    edit = "s/^max_aj_tasks.*/max_aj_tasks 2/; s/^max_u_jobs.*/max_u_jobs 1/"
+    flags = ["--array", "3", "-c", "echo >>runs"]
+    with changed(user.bed, "-sconf", "-Mconf", edit):
+        assert "--pack 2" in user.gpulane("submit", *flags, code=2).stderr
+        assert not native(user, "qstat") and not (user.folder / "runs").exists()
+        user.gpulane("run", "--pack", "2", *flags)
+    assert user.read("runs") == "\n" * 3
+
+
+def test_a_job_whose_token_is_in_its_context_alone_is_still_ours(user):
+    job = user.submit("--native", "gridengine=-h", "--", "true")
+    native(user, "qalter", "-hold_jid", "nothing", user.status(job)["native_id"])
+    assert "held" in user.status(job)["reason"]
+    user.gpulane("cancel", job)
+    until(lambda: not native(user, "qstat"), "the queue to empty")
+
+
 def test_a_queue_s_whole_time_can_be_asked_for_and_no_more(user):
     with changed(user.bed, "-sq cuda.q", "-Mq", "s/^h_rt.*/h_rt 0:0:3/"):
         assert "allow 3s" in user.gpulane("submit", "--time", "4s", "--", "true", code=2).stderr

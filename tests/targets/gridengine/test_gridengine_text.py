@@ -148,8 +148,28 @@ def test_no_name_or_folder_adds_a_directive(name, folder):
     ],
 )
 def test_accounts_are_read_by_both_of_their_codes(account, phase):
-    seen = queue.parse_history(f"jobs 7\n======\njobnumber 7\ntaskid 3\n{account}\n", 60)
+    seen = history("Thu Jan  1 00:16:42 1970", f"taskid 3\n{account}")
     assert [(line.indices, line.phase) for line in seen] == [(None, "unaccounted"), ([2], phase)]
+
+
+def history(submitted, account):
+    """Of job 7, which was sent between the Unix times 1000 and 1005."""
+    block = f"======\njobnumber 7\nqsub_time {submitted}\n{account}\n"
+    return queue.parse_history(f"sent 1000 1005\njobs 7\n{block}", 60)
+
+
+@pytest.mark.parametrize(
+    ("submitted", "phases"),
+    [
+        ("01/01/1970 00:16:40.123", ["unaccounted", "time_limit"]),
+        ("1970-01-01 00:16:45.123456", ["unaccounted", "time_limit"]),
+        ("Thu Jan  1 00:16:00 1970", ["unaccounted"]),
+        ("Thu Jan  1 00:17:00 1970", []),
+        ("-/-", []),
+    ],
+)
+def test_an_account_from_another_time_is_another_job_s(submitted, phases):
+    assert [line.phase for line in history(submitted, "failed 44")] == phases
 
 
 @given(st.text())

@@ -1,6 +1,7 @@
 """What is Slurm's own, against the real one."""
 
 import json
+import re
 from itertools import pairwise
 
 import pytest
@@ -12,7 +13,7 @@ USUAL = pytest.mark.pool("slurm")
 STRICT = pytest.mark.pool(
     "slurm",
     min_job_age=2,
-    config="MaxArraySize=3\nPartitionName=short Nodes=gpu1 MaxTime=1 Hidden=YES",
+    config="MaxArraySize=3\nMaxJobCount=20\nPartitionName=short Nodes=gpu1 MaxTime=1 Hidden=YES",
 )
 
 
@@ -25,6 +26,18 @@ def test_nodes_get_torchrun_s_variables_and_their_grace(user):
     flags = ["--nodes", "2", "--gpus", "2", "--time", "60s", "--grace", "57s"]
     lines = user.gpulane("run", *flags, "-c", script, code=124).stdout.splitlines()
     assert sorted(lines) == ["saved 0 2 2 gpu1 0,1", "saved 1 2 2 gpu1 0,1"]
+
+
+@USUAL
+def test_the_nodes_of_a_task_share_its_folder(user):
+    user.write("given", "in ")
+    user.write("set/rows", "data ")
+    script = 'n=$GPULANE_NODE_RANK; { cat given set/rows; uname -n; } >"out.$n"; : >"other.$n"'
+    files = ["--input", "given", "--data", "set", "--output", "out.*"]
+    user.gpulane("run", "--nodes", "2", *files, "-c", script)
+    assert [user.read(f"out.{rank}") for rank in (0, 1)] == ["in data gpu1\n", "in data gpu2\n"]
+    paths = [file["path"] for file in user.json("files", "last")]
+    assert paths == ["other.0", "other.1", "out.0", "out.1"]
 
 
 @USUAL
@@ -119,6 +132,42 @@ def test_a_refused_part_takes_the_earlier_ones_with_it(user):
     user.gpulane("submit", "--array", "4", "--", "sleep", "600", code=2)
     assert user.json("status") == []
     until(lambda: not native(user, "squeue", "-h"), "the first part to go")
+
+
+@STRICT
+@pytest.mark.parametrize(("others", "tasks"), [(0, 25), (12, 12)])
+def test_an_array_that_the_queue_has_no_room_for_is_refused_whole(user, others, tasks):
+    until(lambda: not native(user, "squeue", "-h", "-t", "all"), "earlier jobs to age out")
+    for _ in range(others):
+        native(user, "sbatch", "--hold", "--wrap=:")
+    Spy(user, "sbatch", after='[ "$1" = --test-only ] || sleep 0.5')  # time for a task to start
+    flags = ["--gpus", "0", "--array", tasks, "-c", 'echo "$GPULANE_TASK" >>runs']
+    try:
+        refusal = user.gpulane("submit", *flags, code=2).stderr
+        assert len(native(user, "squeue", "-hr").splitlines()) == others
+        assert user.json("status") == [] and not (user.folder / "runs").exists()
+        user.gpulane("run", "--pack", re.search(r"--pack (\d+)", refusal)[1], *flags)
+        assert sorted(map(int, user.read("runs").split())) == list(range(tasks))
+    finally:
+        native(user, "scancel", "--user", user.bed.user)
+        until(lambda: not native(user, "squeue", "-h", "-t", "all"), "these jobs to age out")
+
+
+@STRICT
+@pytest.mark.parametrize("last_to_arrive", [1, 2])
+def test_an_outage_between_the_parts_of_an_array_leaves_all_of_it_or_none(user, last_to_arrive):
+    has_arrived = f'[ "$(wc -l <"$log")" -lt {last_to_arrive} ]'
+    Spy(
+        user,
+        "sbatch",
+        before=f"{has_arrived} || exec >/dev/null",
+        after=f"{has_arrived} || {{ echo timed out >&2; code=1; }}",
+    )
+    user.gpulane("submit", "--array", "4", "-c", "echo >>runs", code=3)
+    jobs = user.json("status")
+    until(lambda: not native(user, "squeue", "-h"), "the queue to empty")
+    runs = user.read("runs") if (user.folder / "runs").exists() else ""
+    assert (len(jobs), len(runs)) == ((1, 4) if last_to_arrive == 2 else (0, 0))
 
 
 @STRICT

@@ -154,6 +154,26 @@ def test_what_slurm_26_says_of_a_job_that_has_yet_to_start(state, reason, words)
     assert seen.phase == "pending" and words in seen.reason
 
 
+@pytest.mark.parametrize(
+    ("paths", "token"),
+    [
+        ("/s|t/3-abc|/s|t/3-abc/job.2.sbatch 1000", "abc"),
+        ("/s/3-abc|(null)", "abc"),
+        ("/data/2024-runs|/s/3-abc/job.1.sbatch", "abc"),
+        ("/s/3-abc/work/0|/s/3-abc/work/0/nested.sh", ""),
+        ("/home/me|(null)", ""),
+    ],
+)
+def test_a_job_s_token_is_read_from_its_folder_or_its_script(paths, token):
+    [seen] = queue.parse_queue(f"7|N/A|PENDING|N/A|Priority|{paths}\n")
+    assert (seen.token, seen.reason) == (token, "jobs of higher priority are ahead of it")
+
+
+def test_an_account_has_the_token_of_its_folder():
+    seen = queue.parse_history("7|CANCELLED by 0|/s/3-abc\n8|TIMEOUT|/home/me\n")
+    assert [line.token for line in seen] == ["abc", ""]
+
+
 def test_accounts_explain_what_has_aged_out():
     seen = queue.parse_history(
         "7_1|OUT_OF_MEMORY\n7_[2-3%1]|CANCELLED by 0\n8|TIMEOUT\n9|RUNNING\n"

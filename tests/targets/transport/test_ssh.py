@@ -28,6 +28,13 @@ sent = [0]
 client = gpulane.Client(on_transfer=lambda label, done, total: sent.append(done))
 print(client.run(command="sh check.sh", inputs=["data"]).state, sent[-1])
 """
+KILLED_CLIENT = """
+import os, gpulane
+def on_transfer(label, done, total):
+    if label == "Sending data":
+        os.kill(os.getpid(), 9)
+gpulane.Client(on_transfer=on_transfer).submit(command="true", inputs=["notes"], data=["set"])
+"""
 GREETING = "echo Welcome; printf 'no newline'\n"
 PLAIN = GREETING + "export SHELL=/bin/sh\n"  # on a first terminal, zsh and fish set themselves up
 START_UP = {
@@ -94,6 +101,13 @@ def test_any_login_shell_and_whatever_it_prints(remote, shell):
         assert remote.shell("exit 7\n").returncode == 7
 
 
+def test_what_a_shell_writes_beside_its_script_is_kept(remote):
+    remote.write("make.sh", "echo kept >made")
+    assert "what the shell wrote" in remote.shell("", "--", "sh", "make.sh").stdout
+    [made] = remote.bed.pool.remote_home.glob("gpulane-out/*/made")
+    assert made.read_text() == "kept\n"
+
+
 def test_unchanged_inputs_stay_where_they_are(remote):
     remote.write("data", os.urandom(2 << 20))
     remote.write("check.sh", "true")
@@ -111,6 +125,25 @@ def test_a_connection_that_drops_in_each_transfer_loses_nothing(remote):
     assert logins(remote.bed) == before + 2
     assert (remote.folder / "copy").read_bytes() == data
     assert len(remote.json("status")) == 1
+
+
+def test_clean_leaves_no_input_there_even_of_a_killed_submission(remote):
+    def copies():
+        search = ["grep", "-rl", "PATIENT-4711", f"{remote.bed.pool.remote_home}/.gpulane"]
+        return remote.bed.run(search, root=True).stdout
+
+    remote.write("notes", "PATIENT-4711")
+    remote.write("set/x", "PATIENT-4711")
+    native(remote, "sh", "-c", '! "$0" -c "$1"', sys.executable, KILLED_CLIENT)
+    assert copies()
+    look = "true >set/x || touch set/y || cat set/x; false"
+    remote.gpulane("run", "--data", "set", "-c", look, code=1)
+    remote.write("set/x", "edited")
+    remote.gpulane("retry", "last")
+    remote.gpulane("wait", "last", code=1)
+    assert remote.gpulane("logs", "last").stdout == "PATIENT-4711" * 2
+    remote.gpulane("clean")
+    assert not copies()
 
 
 def test_a_host_that_refuses_the_login_is_unreachable(user):

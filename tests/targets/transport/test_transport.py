@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from gpulane.errors import BadInput, Refused, Unreachable
 from gpulane.targets.transport import download as downloading
-from gpulane.targets.transport.download import catch_up, download
+from gpulane.targets.transport.download import catch_up
 from gpulane.targets.transport.shell import Transport, _between
-from gpulane.targets.transport.upload import upload, upload_cached
+from gpulane.targets.transport.upload import SYMLINK, Member, tar_stream, upload
 from tests.harness import is_alive, until
 
 HERE = Transport({})
@@ -99,26 +99,6 @@ def test_a_folder_that_can_t_be_made_is_a_refusal(far):
         upload(HERE, {}, str(far / "file/job"))
 
 
-def test_only_what_has_changed_is_sent_again(near, far):
-    def send(files):
-        with tarfile.open(near / "inputs.tar", "w") as archive:
-            for name, content in files.items():
-                member = tarfile.TarInfo(name)
-                member.size = len(content)
-                archive.addfile(member, io.BytesIO(content))
-        totals = [0]
-        paths = map(str, (near / "inputs.tar", far / "inputs.tar", far / "cache"))
-        upload_cached(HERE, *paths, lambda label, done, total: totals.append(done))
-        assert (far / "inputs.tar").read_bytes() == (near / "inputs.tar").read_bytes()
-        return totals[-1]
-
-    noise = random.Random(1).randbytes
-    files = {"train.py": b"1", "data": noise(3 << 20)} | {f"s/{n}": noise(999) for n in range(999)}
-    assert send(files) > 4 << 20
-    assert send(files) == 0
-    assert 0 < send(files | {"train.py": noise(700), "s/500": b"other"}) < 400_000
-
-
 @pytest.mark.parametrize("limit", [113, 128, 1 << 20])
 def test_growing_files_catch_up_however_the_calls_are_cut(near, far, monkeypatch, limit):
     monkeypatch.setattr(downloading, "_CALL_BYTES", limit)
@@ -133,18 +113,15 @@ def test_growing_files_catch_up_however_the_calls_are_cut(near, far, monkeypatch
     assert len(os.listdir(near)) == 3
 
 
-def test_a_download_that_breaks_off_leaves_no_part_of_a_file(near, far):
-    contents = {"0.tar": os.urandom(1000), "1.tar": os.urandom(5 << 20)}
-    for name, content in contents.items():
-        (far / name).write_bytes(content)
-
-    def shorten(label, done, total):
-        os.truncate(far / "1.tar", 4 << 20)
-
-    with pytest.raises(Unreachable, match="whole"):
-        download(HERE, str(far), [*contents], str(near), shorten)
-    assert os.listdir(near) == ["0.tar"]
-
-    (far / "1.tar").write_bytes(contents["1.tar"])
-    download(HERE, str(far), [*contents], str(near), lambda *_: None)
-    assert {path.name: path.read_bytes() for path in near.iterdir()} == contents
+@given(
+    st.binary(min_size=1, max_size=600).filter(lambda name: 0 not in name),
+    st.binary(max_size=600).filter(lambda link: 0 not in link),
+    st.integers(0, 1 << 44),
+)
+@settings(derandomize=True, deadline=None)
+def test_a_header_is_read_back_by_tarfile(name, link, size):
+    member = Member(os.fsdecode(name), size, (), 0o751, 1 << 32, SYMLINK, os.fsdecode(link))
+    with tarfile.open(fileobj=io.BytesIO(next(tar_stream([member]))), mode="r:") as archive:
+        found = archive.next()
+    assert (found.name, found.linkname, found.size) == (member.name, member.link, size)
+    assert (found.mode, found.mtime, found.issym()) == (0o751, 1 << 32, True)

@@ -28,11 +28,17 @@ _VERDICTS: dict[Phase, Verdict] = {
 
 
 def by_unit(tracking: Tracking, seen: Iterable[Seen]) -> dict[int, Seen]:
-    """A later line about a unit replaces an earlier one."""
+    """A later line about a unit replaces an earlier one.
+
+    A stranger's job with one of our ids says only that ours is gone.
+    """
     parts = {part.id: part for part in tracking.parts}
+    lines = list(seen)
+    reused = {line.id for line in lines if not tracking.owns(line)}
+    gone = [Seen(id=id, phase="ended", reason="another job has its id now") for id in reused]
     return {
         part.first + index: line
-        for line in seen
+        for line in (*gone, *filter(tracking.owns, lines))
         if (part := parts.get(line.id))
         for index in (range(part.count) if line.indices is None else line.indices)
         if 0 <= index < part.count

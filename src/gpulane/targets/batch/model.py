@@ -12,6 +12,8 @@ from gpulane.store.stored import Handle
 
 # In a submit command, this stands for the id that the command before it got.
 PREVIOUS = "{previous}"
+# In the command that releases held parts, this stands for all their ids, with commas between.
+SUBMITTED = "{submitted}"
 LOG = "scheduler.log"  # in the job's folder: what the scheduler and the launcher themselves say
 SHELL_CODE = "shell.code"  # a shell's exit code, where the scheduler's client may lose it
 
@@ -36,6 +38,9 @@ class Seen(Struct, frozen=True, kw_only=True):
     indices: Sequence[int] | None = None  # from 0 within that job; None is all of them
     phase: Phase
     reason: str | None = None  # a clause in plain words: "it is held by the administrator"
+    # The token that the scheduler's job carries, as ids are reused. It is empty for a job with
+    # none, and None if the query itself chose by token.
+    token: str | None = None
 
 
 class Part(Struct, frozen=True):
@@ -58,6 +63,8 @@ class Tracking(Struct, kw_only=True, omit_defaults=True):
     parts: list[Part]
     image: str | None = None  # a local image that travels with the job
     after: dict[str, int] = {}  # the round of each job that this one follows
+    # The command that lets the parts go, if they are sent held so that all run or none does.
+    release: tuple[str, ...] = ()
     settled: Spans = []  # units whose tasks have all ended
     missing: Spans = []  # units that left the scheduler with no result in the record
     missing_since: float = 0
@@ -72,14 +79,30 @@ class Tracking(Struct, kw_only=True, omit_defaults=True):
         return handle
 
     @property
+    def token(self) -> str:
+        """The job's token, which ends the name of its folder."""
+        return self.folder.rpartition("-")[2]
+
+    def owns(self, line: Seen) -> bool:
+        return line.token in (None, self.token)
+
+    @property
     def ids(self) -> list[str]:
         return [part.id for part in self.parts if part.id]
 
     @property
     def open_ids(self) -> list[str]:
         """The scheduler's jobs that still have work to do."""
-        settled = numbers_in(self.settled)
-        return [part.id for part in self.parts if part.id and not settled.issuperset(part.units)]
+        return self._ids_beyond(self.settled)
+
+    @property
+    def queued_ids(self) -> list[str]:
+        """Those that the last poll found in the queue. Any other id may be a stranger's by now."""
+        return self._ids_beyond([*self.settled, *self.missing])
+
+    def _ids_beyond(self, spans: Spans) -> list[str]:
+        units = numbers_in(spans)
+        return [part.id for part in self.parts if part.id and not units.issuperset(part.units)]
 
 
 def split(units: int, most: int | None) -> list[Part]:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from shlex import quote
+from shlex import join, quote
 
-from gpulane.targets.batch.model import PREVIOUS, Tracking
+from gpulane.launch.shell import text_beside
+from gpulane.targets.batch.model import PREVIOUS, SUBMITTED, Tracking
 
 _SENDER_PATIENCE_S = 30
 
@@ -13,20 +14,17 @@ _SENDER_PATIENCE_S = 30
 def sending(tracking: Tracking, commands: Sequence[Sequence[str]], id_filter: str) -> str:
     """Prints each part's id, and stops at the first command that fails.
 
-    Nothing is printed until the end, so that it needs no client to get there.
+    It needs no client to get to its end.
     """
     receipt, busy = _files(tracking)
+    functions = text_beside(__file__, "sending.sh")
     lines = [
         "trap '' HUP PIPE",
-        f"cd {quote(tracking.folder)} && : >{receipt} && : >{busy} || exit",
-        f'finish() {{ rm -f {busy}; cat {receipt}; exit "$1"; }}',
-        "send() {",
-        f"    : >{busy}",
-        f'    said=$("$@" 2>&1) && id=$(printf \'%s\\n\' "$said" | {id_filter}) && [ -n "$id" ] ||',
-        "        { printf '%s\\n' \"$said\" >&2; finish 1; }",
-        f'    echo "$id" >>{receipt}',
-        "}",
-        *(f"send {' '.join(map(_word, command))}" for command in commands),
+        functions,
+        f"only_id() {{ {id_filter}; }}",
+        f"receipt={receipt} busy={busy} ids=",
+        f'cd {quote(tracking.folder)} && : >"$receipt" && : >"$busy" || exit',
+        *map(_step, commands),
         "finish 0",
     ]
     return "\n".join(lines)
@@ -46,6 +44,20 @@ def receipt_reading(tracking: Tracking) -> str:
     )
 
 
+def releasing(tracking: Tracking, ids: Sequence[str]) -> str:
+    """Lets the held parts go, for a sender that didn't get that far."""
+    return join(",".join(ids) if word == SUBMITTED else word for word in tracking.release)
+
+
+def period_reading(tracking: Tracking) -> str:
+    """Prints `sent FROM UNTIL`: the Unix times between which the round was submitted."""
+    script, receipt = quote(tracking.script), _files(tracking)[0]
+    return (
+        f"cd {quote(tracking.folder)} &&\n"
+        f'echo sent "$(date -r {script} +%s)" "$(date -r {receipt} +%s)"'
+    )
+
+
 def giving_up(tracking: Tracking) -> str:
     """For a client that has itself ended the sender."""
     return f"cd {quote(tracking.folder)} && rm -f {_files(tracking)[1]}"
@@ -55,5 +67,12 @@ def _files(tracking: Tracking) -> tuple[str, str]:
     return quote(f"{tracking.script}.ids"), quote(f"{tracking.script}.sending")
 
 
+def _step(command: Sequence[str]) -> str:
+    function = "release" if SUBMITTED in command else "send"
+    return " ".join([function, *map(_word, command)])
+
+
 def _word(word: str) -> str:
+    if word == SUBMITTED:
+        return '"$ids"'
     return '"$id"'.join(map(quote, word.split(PREVIOUS)))

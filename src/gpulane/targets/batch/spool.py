@@ -6,6 +6,7 @@ import os
 import posixpath
 import time
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
 from shlex import quote
 from typing import ParamSpec
 
@@ -18,7 +19,9 @@ from gpulane.launch.site import Run
 from gpulane.store.folder import JobFolder
 from gpulane.targets.batch.model import Tracking
 from gpulane.targets.contract import Submission
-from gpulane.targets.transport.download import OnTransfer, catch_up, download
+from gpulane.targets.transport import staging
+from gpulane.targets.transport.cache import Cache, tree_names
+from gpulane.targets.transport.download import OnTransfer, catch_up
 from gpulane.targets.transport.shell import Transport
 
 IMAGE = "image.sif"
@@ -37,8 +40,9 @@ class Place(Struct, frozen=True, kw_only=True):
 
 
 class Spool:
-    def __init__(self, transport: Transport, path: str | None) -> None:
-        self._transport = transport
+    def __init__(self, transport: Transport, path: str | None, state: str) -> None:
+        """`path` is the target's setting `spool`, and `state` the local store's folder."""
+        self._transport, self._state = transport, state
         self._path = path or (_DEFAULT if transport.is_remote else None)
 
     def place(self, submission: Submission) -> Place:
@@ -51,42 +55,52 @@ class Spool:
         return Place(run=run, folder=folder, workdir=None if job.self_contained else job.workdir)
 
     def send(
-        self, local: JobFolder, tracking: Tracking, names: Iterable[str], on_transfer: OnTransfer
+        self,
+        submission: Submission,
+        tracking: Tracking,
+        names: Iterable[str],
+        on_transfer: OnTransfer,
     ) -> None:
-        """Copy these files of the job's folder, and its image, unless the folder is the same."""
-        if tracking.folder == local.path:
-            return
-        from gpulane.targets.transport.upload import upload, upload_cached
+        """Give the job's folder there these files of the local one, its trees and its image."""
+        from gpulane.store.tree import Tree
+        from gpulane.targets.transport.upload import upload
 
+        local, folder, trees = submission.folder, tracking.folder, list(submission.trees)
+        cache = self._cache(tracking)
         files = {name: local.file(name) for name in names}
-        large = {IMAGE: tracking.image} if tracking.image else {}
-        if self._transport.is_remote and "inputs.tar" in files:
-            large["inputs.tar"] = files.pop("inputs.tar")
-        _patiently(upload, self._transport, files, tracking.folder)
-        for name, path in large.items():
-            destination = f"{tracking.folder}/{name}"
-            _patiently(
-                upload_cached, self._transport, path, destination, _cache(tracking), on_transfer
-            )
+        if submission.previous:
+            files |= _archives_to_resend(cache, folder, submission)
+        if tracking.image:
+            trees.append(Tree("image", {IMAGE: tracking.image}))
+        is_remote = self._transport.is_remote
+        note = staging.noted(local, folder, self._transport.place if is_remote else None)
+        is_anything_sent = trees or folder != local.path
+        with note if is_anything_sent and not submission.previous else nullcontext():
+            if folder != local.path:
+                _patiently(upload, self._transport, files, folder)
+            _patiently(cache.keep, folder, trees, self._state, on_transfer if is_remote else None)
+            if tracking.image:
+                _patiently(cache.write, f"ln -sf image/{IMAGE} {quote(f'{folder}/{IMAGE}')}")
+
+    def pack(self, tracking: Tracking, run: Run) -> None:
+        """Make inputs.tar and data.tar in the job's folder there, as far as the run has them."""
+        _patiently(self._cache(tracking).pack, tracking.folder, tree_names(run))
+
+    def drop_archives(self, tracking: Tracking) -> None:
+        """Remove what `pack` made, once the job has ended."""
+        self._cache(tracking).drop_archives(tracking.folder)
 
     def catch_up(self, local: JobFolder, tracking: Tracking, names: Sequence[str]) -> None:
         if tracking.folder != local.path:
             _patiently(catch_up, self._transport, tracking.folder, names, local.path)
 
-    def download(
-        self, local: JobFolder, tracking: Tracking, names: Sequence[str], on_transfer: OnTransfer
-    ) -> None:
-        if tracking.folder != local.path:
-            _patiently(download, self._transport, tracking.folder, names, local.path, on_transfer)
-
     def remove(self, local: JobFolder, tracking: Tracking) -> None:
-        if tracking.folder == local.path:
-            return
-        from gpulane.targets.transport.upload import pruning
+        if tracking.folder != local.path:
+            self._cache(tracking).remove(tracking.folder)
+        staging.drop_notes(local)
 
-        reply = self._transport.run(f"{pruning(_cache(tracking))}\nrm -rf {quote(tracking.folder)}")
-        if reply.code:
-            raise Unreachable(f"the job's folder can't be removed: {reply.complaint}")
+    def _cache(self, tracking: Tracking) -> Cache:
+        return Cache.beside(tracking.folder, self._transport)
 
     def _folder(self, submission: Submission, home: str) -> str:
         if submission.previous:
@@ -131,14 +145,15 @@ class Spool:
         return self._transport.run(f"[ {test} {quote(path)} ]").code == 0
 
 
-def _patiently(transfer: Callable[P, None], *arguments: P.args, **keys: P.kwargs) -> None:
+def _patiently(transfer: Callable[P, object], *arguments: P.args, **keys: P.kwargs) -> None:
     """Every transfer can be made again, and a lost connection often comes straight back."""
     for pause_s in _PAUSES_S:
         try:
-            return transfer(*arguments, **keys)
+            transfer(*arguments, **keys)
+            return
         except Unreachable:
             time.sleep(pause_s)
-    return transfer(*arguments, **keys)
+    transfer(*arguments, **keys)
 
 
 def _under(home: str, path: str) -> str:
@@ -148,8 +163,14 @@ def _under(home: str, path: str) -> str:
     )
 
 
-def _cache(tracking: Tracking) -> str:
-    return posixpath.normpath(f"{tracking.folder}/../../cache")
+def _archives_to_resend(cache: Cache, folder: str, submission: Submission) -> dict[str, str]:
+    """For a retry. Refuses it if a tree is no longer there as it was sent, and has no tar here."""
+    archives = {}
+    for name in cache.damaged(folder, tree_names(submission.run)):
+        archives[f"{name}.tar"] = path = submission.folder.file(f"{name}.tar")
+        if folder == submission.folder.path or not os.path.exists(path):
+            raise cache.lost(submission.run, name)
+    return archives
 
 
 def _is_at_hand(path: str) -> bool:

@@ -6,11 +6,12 @@ import os
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from math import inf
 from shlex import join, quote
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from msgspec.structs import replace
 
@@ -20,11 +21,12 @@ from gpulane.launch.site import Run, Site
 from gpulane.store.folder import STREAMS
 from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob, TargetEntry
-from gpulane.targets.batch import pace, records, sending
+from gpulane.targets.batch import limits, pace, records, sending
 from gpulane.targets.batch.merge import Merge
 from gpulane.targets.batch.model import LOG, SHELL_CODE, Part, Seen, Tracking
 from gpulane.targets.batch.spool import Place, Spool
 from gpulane.targets.contract import Receipt, Request, Submission, Target
+from gpulane.targets.disk import Disk
 from gpulane.targets.transport import shell
 from gpulane.targets.transport.shell import Reply, Transport
 
@@ -33,6 +35,22 @@ OPTIONS = shell.OPTIONS | {
 }
 _ACCOUNTS_PATIENCE_S = 30
 _BAD_ENDS = {"failed", "cancelled", "lost"}
+
+
+class _Look(NamedTuple):
+    """What one poll has read of one job."""
+
+    job: StoredJob
+    tracking: Tracking
+    lines: list[Seen]
+    records: Reply
+
+    @property
+    def is_queued(self) -> bool:
+        """Whether the scheduler still has work of each part that has some left."""
+        own = filter(self.tracking.owns, self.lines)
+        live = {line.id for line in own if line.phase in ("pending", "running")}
+        return live.issuperset(self.tracking.open_ids)
 
 
 class BatchTarget(Target):
@@ -47,14 +65,16 @@ class BatchTarget(Target):
     program: ClassVar[str]  # the submit command
     id_filter: ClassVar[str]  # shell: from that command's output to the job's id alone
     outage: ClassVar[str]  # a pattern for the complaints that mean "no answer" rather than "no"
+    limit: ClassVar[str] = ""  # a pattern for the refusals that mean "too many jobs"
     advice: ClassVar[Sequence[tuple[str, str]]] = ()  # words of a refusal, and what to do about it
     preamble: ClassVar[str] = ""  # shell lines before each of the scheduler's commands
+    carries_files: ClassVar[bool] = False  # its nodes don't see the job's folder, and need tars
     record_lag_s: ClassVar[float] = 20  # how long a record may trail the end of its job
 
     def __init__(self, entry: TargetEntry, store: Store) -> None:
         super().__init__(entry, store)
         self.transport = Transport(entry.options, self.program)
-        self.spool = Spool(self.transport, entry.options.get("spool"))
+        self.spool = Spool(self.transport, entry.options.get("spool"), store.path)
         self._runs: dict[tuple[str, int], Run] = {}
         self._resting: set[str] = set()  # jobs whose next poll isn't due
 
@@ -70,7 +90,20 @@ class BatchTarget(Target):
         """Prints the id of each scheduler job that was made from `tracking.script`."""
 
     @abstractmethod
-    def cancel_script(self, ids: Sequence[str]) -> str: ...
+    def cancel_script(self, tracking: Tracking, ids: Sequence[str]) -> str:
+        """Ends these jobs, which `own_ids` has just named."""
+
+    def own_ids(self, tracking: Tracking) -> list[str]:
+        """The scheduler's jobs that carry the job's token now. Schedulers reuse ids."""
+        return self.ask(self.find_script(tracking))[0].text.split()
+
+    def identified(self, lines: list[Seen]) -> list[Seen]:
+        """These lines about our ids, with the tokens that the queue's listing didn't give."""
+        return lines
+
+    def room(self, request: Request, accepted: int) -> int:
+        """How many units the scheduler would take now, having refused more than `accepted`."""
+        return accepted
 
     def history(self, tracking: Tracking) -> list[Seen]:
         """What the site's accounts say of units that have left the queue without a result."""
@@ -149,7 +182,7 @@ class BatchTarget(Target):
         return self._runs[key]
 
     def submit(self, submission: Submission, request: Request) -> Receipt:
-        tracking = self._stage(submission, request)
+        tracking = self.stage(submission, request)
         script = sending.sending(tracking, request.commands, self.id_filter)
         try:
             reply = self.transport.run(f"{self.preamble}\n{script}")
@@ -160,15 +193,22 @@ class BatchTarget(Target):
         ids = reply.text.split()
         if not reply.code:
             return _receipt(tracking, ids)
-        if re.search(self.outage, reply.errors, re.IGNORECASE):
+        is_full = bool(self.limit and re.search(self.limit, reply.errors))
+        if not is_full and re.search(self.outage, reply.errors, re.IGNORECASE):
             raise self.no_answer(
                 reply, "It may have the job. If so, 'gpulane status' will list it."
             )
-        if ids:
-            self._cancel(ids)
+        if ids or is_full:
+            self._cancel(tracking, self.own_ids(tracking))
         if submission.run.round == 1:
             with suppress(Unreachable):
                 self.spool.remove(submission.folder, tracking)
+        if is_full:
+            room = self.room(request, sum(part.count for part in tracking.parts[: len(ids)]))
+            raise Refused(
+                f"{self.title} refused the job, for a limit on jobs: {reply.complaint}",
+                fix=limits.advice(submission.run, room),
+            )
         fix = next((fix for words, fix in self.advice if words in reply.errors), None)
         raise Refused(f"{self.title} refused the job: {reply.complaint}", fix=fix)
 
@@ -186,7 +226,13 @@ class BatchTarget(Target):
         )
         # Parts are sent in turn, so only the last can be missing from the receipt.
         ids = list(dict.fromkeys([*noted.text.split(), *found.text.split()]))
-        if ids or self.parse_records(replace(job, round=run.round), begun):
+        has_begun = bool(self.parse_records(replace(job, round=run.round), begun))
+        if tracking.release and (held := found.text.split()):
+            if len(ids) < len(tracking.parts) and not has_begun:
+                self._cancel(tracking, held)
+                return None
+            self._tell(sending.releasing(tracking, held))
+        if ids or has_begun:
             return _receipt(tracking, ids)
         return None
 
@@ -194,20 +240,16 @@ class BatchTarget(Target):
         resting, self._resting = self._resting, set()
         if resting.issuperset(job.id for job in jobs):
             return []
-        jobs = self._with_predecessors(jobs)
-        trackings = [Tracking.of(job.handle) for job in jobs]
-        # In this order, a job that has left the queue has already written its record.
-        queue, *written = self.ask(
-            self.queue_script(trackings), *map(self.records_script, jobs, trackings)
-        )
-        seen: dict[str, list[Seen]] = {}
-        for line in self.parse_queue(queue.text):
-            seen.setdefault(line.id, []).append(line)
+        looks = self._look(self._with_predecessors(jobs, depth=1))
+        # A job that has left the queue may have been dropped for an end further up its chain.
+        gone = [look.job for look in looks if not look.is_queued]
+        looked_at = {look.job.id for look in looks}
+        if any(job.id not in looked_at for job in self._with_predecessors(gone)):
+            looks = self._look(self._with_predecessors(jobs))
         news: dict[str, Progress] = {}
-        for job, tracking, reply in zip(jobs, trackings, written, strict=True):
+        for job, tracking, lines, reply in looks:
             known = partial(self.store.task, job)
             merge = Merge(job, self.run_of(job), known, self._broken_by(tracking, news))
-            lines = [line for id in tracking.ids for line in seen.get(id, ())]
             merge.take(lines, self.parse_records(job, reply))
             merge.take_missing(self.history, time.time(), self.record_lag_s)
             news[job.id] = merge.progress()
@@ -230,8 +272,10 @@ class BatchTarget(Target):
         return list(filter(None, reached))
 
     def cancel(self, job: StoredJob) -> None:
-        if ids := Tracking.of(job.handle).open_ids:
-            self._cancel(ids)
+        tracking = Tracking.of(job.handle)
+        if open_ids := tracking.open_ids:
+            own = set(self.own_ids(tracking))
+            self._cancel(tracking, [id for id in open_ids if id in own])
 
     def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
         folder = self.store.folder(job)
@@ -244,16 +288,21 @@ class BatchTarget(Target):
         ]
         self.spool.catch_up(folder, Tracking.of(job.handle), names)
 
-    def pull_outputs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
-        folder = self.store.folder(job)
-        names = [os.path.relpath(folder.outputs(task.index), folder.path) for task in tasks]
-        self.spool.download(folder, Tracking.of(job.handle), names, self.on_transfer)
+    def disks(self, job: StoredJob, tasks: Sequence[Task]) -> Iterator[tuple[Disk, Sequence[Task]]]:
+        yield Disk.through(self.transport, self.folder_of(job)), tasks
+
+    def folder_of(self, job: StoredJob) -> str:
+        return Tracking.of(job.handle).folder
+
+    def tidy(self, job: StoredJob) -> None:
+        if self.carries_files and self.run_of(job).has_inputs:
+            self.spool.drop_archives(Tracking.of(job.handle))
 
     def discard(self, job: StoredJob) -> None:
         self.spool.remove(self.store.folder(job), Tracking.of(job.handle))
 
     def shell(self, job: StoredJob, submission: Submission, request: Request) -> int:
-        tracking = self._stage(submission, request)
+        tracking = self.stage(submission, request)
         try:
             return self.transport.on_terminal(
                 f"{self.preamble}\ncd {quote(tracking.folder)} || exit 125\n"
@@ -262,19 +311,19 @@ class BatchTarget(Target):
             )
         finally:
             with suppress(Unreachable):
+                self._move_out_shell_files(submission.run, tracking.folder)
                 self.spool.remove(submission.folder, tracking)
 
-    def _stage(self, submission: Submission, request: Request) -> Tracking:
+    def stage(self, submission: Submission, request: Request) -> Tracking:
+        """Put in the job's folder all that the submit commands need."""
         import msgspec
 
         run, tracking = submission.run, Tracking.of(request.notes)
-        names = [
-            *request.files,
-            *["inputs.tar"] * run.has_inputs,
-            *["secrets.sh"] * run.has_secrets,
-        ]
+        names = [*request.files, "secrets.sh"] if run.has_secrets else [*request.files]
         try:
-            self.spool.send(submission.folder, tracking, names, self.on_transfer)
+            self.spool.send(submission, tracking, names, self.on_transfer)
+            if self.carries_files:
+                self.spool.pack(tracking, run)
         except (GpulaneError, KeyboardInterrupt):
             if run.round == 1:
                 with suppress(Unreachable):
@@ -283,9 +332,25 @@ class BatchTarget(Target):
         submission.folder.write(_sent(run), msgspec.json.encode(tracking))
         return tracking
 
-    def _cancel(self, ids: Sequence[str]) -> None:
+    def _move_out_shell_files(self, run: Run, folder: str) -> None:
+        """A shell's job is forgotten, so what it wrote in a folder of its own goes to the home."""
+        if self.carries_files or not run.has_inputs:
+            return
+        if Disk.through(self.transport, folder).entries(run.job, [Task(index=0)]):
+            kept = f"gpulane-out/{os.path.basename(folder)}"
+            moving = f"cd && mkdir -p gpulane-out && mv {quote(folder)}/work/0 {quote(kept)}"
+            if (reply := self.transport.run(moving)).code:
+                raise GpulaneError(f"the shell's files stay in {folder}/work/0: {reply.complaint}")
+            self.on_notice(f"what the shell wrote is in {self.transport.place}:{kept}")
+
+    def _cancel(self, tracking: Tracking, ids: Sequence[str]) -> None:
         # The last first, or a part would start when the one before it goes.
-        reply = self.transport.run(f"{self.preamble}\n{self.cancel_script(ids[::-1])}")
+        if ids:
+            self._tell(self.cancel_script(tracking, ids[::-1]))
+
+    def _tell(self, script: str) -> None:
+        """Run a command on jobs that may have ended meanwhile, so that only an outage counts."""
+        reply = self.transport.run(f"{self.preamble}\n{script}")
         if re.search(self.outage, reply.errors + reply.text, re.IGNORECASE):
             raise self.no_answer(reply)
 
@@ -293,14 +358,30 @@ class BatchTarget(Target):
         where = self.transport.place
         return Unreachable(f"{self.title} on {where} didn't answer: {reply.complaint}", fix=fix)
 
-    def _with_predecessors(self, jobs: Sequence[StoredJob]) -> list[StoredJob]:
-        """Oldest first, with the unfinished jobs that they follow, whose ends explain theirs."""
+    def _look(self, jobs: Sequence[StoredJob]) -> list[_Look]:
+        trackings = [Tracking.of(job.handle) for job in jobs]
+        # In this order, a job that has left the queue has already written its record.
+        queue, *written = self.ask(
+            self.queue_script(trackings), *map(self.records_script, jobs, trackings)
+        )
+        seen: dict[str, list[Seen]] = {}
+        ids = {id for tracking in trackings for id in tracking.open_ids}
+        lines = [line for line in self.parse_queue(queue.text) if line.id in ids]
+        for line in self.identified(lines):
+            seen.setdefault(line.id, []).append(line)
+        return [
+            _Look(job, tracking, [line for id in tracking.ids for line in seen.get(id, ())], reply)
+            for job, tracking, reply in zip(jobs, trackings, written, strict=True)
+        ]
+
+    def _with_predecessors(self, jobs: Sequence[StoredJob], depth: float = inf) -> list[StoredJob]:
+        """Oldest first, with the unfinished jobs that they follow, up to `depth` steps back."""
         found = {job.id: job for job in jobs}
-        awaited = [id for job in jobs for id in job.handle.get("after", ())]
-        for id in awaited:
-            if id not in found and (job := self.store.get(id)) and not job.has_ended:
-                found[id] = job
-                awaited += job.handle.get("after", ())
+        while jobs and depth > 0:
+            awaited = {id for job in jobs for id in job.handle.get("after", ()) if id not in found}
+            jobs = [job for job in map(self.store.get, awaited) if job and not job.has_ended]
+            found |= {job.id: job for job in jobs}
+            depth -= 1
         return sorted(found.values(), key=lambda job: int(job.id))
 
     def _broken_by(self, tracking: Tracking, news: Mapping[str, Progress]) -> str | None:

@@ -4,12 +4,19 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime, timezone
 
 from gpulane.targets.batch.model import Phase, Seen, array_indices
 from gpulane.targets.gridengine.cluster import parse_xml
 
 # The states are named, as a user's ~/.sge_qstat may leave some out.
-QUERY = 'qstat -xml -s prs -u "$(id -un)"'
+QUERY = 'qstat -xml -r -s prs -u "$(id -un)"'
+# That listing has no job's context, but it has the names that a job waits for. A name that no job
+# has holds nothing up, so each of our jobs waits for this one with its token at the end.
+TOKEN_HOLD = "gpulane-token-"
+_TIME_FORMATS = ("%a %b %d %H:%M:%S %Y", "%m/%d/%Y %H:%M:%S", "%Y-%m-%d %H:%M:%S")
+_CLOCK_SLACK_S = 2
 _LIMIT_CODES = {"37", "44", "46", "47"}  # h_rt, or one of the limits on memory
 _MOST_SENTENCES = 8
 _ANALYSIS = {
@@ -30,30 +37,58 @@ _ANALYSIS = {
 
 
 def parse_queue(output: str) -> list[Seen]:
+    """A line has no token if the listing doesn't show it, and `context_query` must tell."""
     seen = []
     for job in parse_xml(output).iter("job_list"):
         id, state = job.findtext("JB_job_number", ""), job.findtext("state", "")
         phase: Phase = "pending" if "q" in state or "w" in state else "running"
         indices = array_indices(job.findtext("tasks", ""), base=1)
-        seen.append(Seen(id=id, indices=indices, phase=phase, reason=_reason(id, state)))
+        holds = (hold.text or "" for hold in job.iter("predecessor_jobs_req"))
+        tokens = (hold.removeprefix(TOKEN_HOLD) for hold in holds if hold.startswith(TOKEN_HOLD))
+        reason, token = _reason(id, state), next(tokens, "")
+        seen.append(Seen(id=id, indices=indices, phase=phase, reason=reason, token=token))
     return seen
 
 
+def context_query(ids: Sequence[str]) -> str:
+    """Fails only if the qmaster doesn't answer."""
+    return (
+        f'said=$(qstat -j {",".join(ids)} 2>&1) || case $said in *"do not exist"*) ;;\n'
+        '    *) echo "$said" >&2; exit 1 ;; esac\n'
+        """printf '%s\\n' "$said" | grep -E '^(job_number|context):' || :"""
+    )
+
+
+def parse_contexts(output: str) -> dict[str, str]:
+    """The token of each job that is still there, by id."""
+    jobs = re.findall(r"^job_number: +(\d+)\n(context:.*)?", output, re.MULTILINE)
+    return {id: "".join(re.findall(r"[ ,]gpulane=(\w+)\.\d", text)[:1]) for id, text in jobs}
+
+
 def history_query(ids: Sequence[str]) -> str:
-    return f"for id in {' '.join(ids)}; do echo jobs $id; qacct -j $id; done"
+    return f"for id in {' '.join(ids)}; do echo jobs $id; TZ=UTC0 qacct -j $id; done"
 
 
 def parse_history(output: str, wall_time_s: int | None) -> list[Seen]:
-    """A job that is deleted while it waits leaves no account."""
+    """A job that is deleted while it waits leaves no account.
+
+    An account has no token. It is ours if it was submitted in the period on the line `sent`.
+    """
+    if not (sent := re.search(r"^sent (\d+) (\d+)$", output, re.MULTILINE)):
+        return []
     asked = re.findall(r"^jobs (\d+)$", output, re.MULTILINE)
     seen = [Seen(id=id, phase="unaccounted") for id in asked]
     for block in re.split(r"^=====+$", output, flags=re.MULTILINE)[1:]:
         fields = dict(re.findall(r"^(\w+) +(.*?) *$", block, re.MULTILINE))
+        id, submitted = fields.get("jobnumber", ""), _unix_time(fields.get("qsub_time", ""))
+        if submitted and submitted < int(sent[1]) - _CLOCK_SLACK_S:
+            continue
+        if not submitted or submitted > int(sent[2]) + _CLOCK_SLACK_S:
+            seen = [line for line in seen if (line.id, line.phase) != (id, "unaccounted")]
+            continue
         phase, reason = _end(fields, wall_time_s)
         indices = array_indices(fields.get("taskid", ""), base=1)
-        seen.append(
-            Seen(id=fields.get("jobnumber", ""), indices=indices, phase=phase, reason=reason)
-        )
+        seen.append(Seen(id=id, indices=indices, phase=phase, reason=reason))
     return seen
 
 
@@ -63,6 +98,14 @@ def in_plain_words(analysis: str) -> list[str]:
     if (more := len(sentences) - _MOST_SENTENCES) > 0:
         sentences[_MOST_SENTENCES:] = [f"'qalter -w p' has {more} more such remarks."]
     return sentences
+
+
+def _unix_time(text: str) -> float | None:
+    for pattern in _TIME_FORMATS:
+        with suppress(ValueError):
+            parsed = datetime.strptime(text.partition(".")[0], pattern)
+            return parsed.replace(tzinfo=timezone.utc).timestamp()
+    return None
 
 
 def _sentences(analysis: str) -> Iterator[str]:

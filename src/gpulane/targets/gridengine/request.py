@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from gpulane.errors import Refused
 from gpulane.launch.site import Run, Site
-from gpulane.targets.batch.model import LOG, PREVIOUS, SHELL_CODE, Part
-from gpulane.targets.gridengine import assignment, stopping, write
+from gpulane.targets.batch.model import LOG, PREVIOUS, SHELL_CODE, SUBMITTED, Part
+from gpulane.targets.gridengine import assignment, queue, stopping, write
 from gpulane.targets.gridengine.native import Native
 from gpulane.targets.gridengine.placement import Placement
 
@@ -56,20 +56,28 @@ def batch_script(run: Run, options: list[list[str]], folder: str) -> str:
     )
 
 
+def release_command(parts: Sequence[Part], native: Native) -> tuple[str, ...]:
+    """Several parts are sent held, unless the job asks for a hold itself."""
+    return ("qrls", SUBMITTED) if len(parts) > 1 and not native.has("-h") else ()
+
+
 def submit_commands(
     run: Run, parts: Sequence[Part], script: str, after: Sequence[str], native: Native
 ) -> tuple[tuple[str, ...], ...]:
     """Under `max_parallel` each part waits for the one before, as -tc limits them one by one."""
     limit = run.job.max_parallel if (run.job.max_parallel or run.units) < run.units else None
     own_holds = [option[-1] for option in native.options if option[0] == "-hold_jid"]
-    commands = []
+    if not native.has("-now"):
+        own_holds.append(f"{queue.TOKEN_HOLD}{run.token}")
+    commands, release = [], release_command(parts, native)
     for part in parts:
         holds = [*after, *([PREVIOUS] if limit and part.first else [])]
         options = ["-t", f"1-{part.count}"] if run.job.is_array else []
         options += ["-tc", str(limit)] if limit else []
-        options += ["-hold_jid", ",".join(holds + own_holds)] if holds else []
+        options += ["-h"] if release else []
+        options += ["-hold_jid", ",".join(holds + own_holds)] if holds or own_holds else []
         commands.append(("qsub", "-terse", *options, script, str(part.first)))
-    return tuple(commands)
+    return (*commands, release) if release else tuple(commands)
 
 
 def shell_command(options: list[list[str]]) -> tuple[str, ...]:

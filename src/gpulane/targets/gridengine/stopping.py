@@ -30,7 +30,7 @@ _gl_is_cancelled() {{ true <"$_gl_dir" && [ -e "$_gl_dir/{_file(round)}" ]; }}
 
 
 def asking(tracking: Tracking, round: int) -> str:
-    """Returns once the running tasks have stopped and packed their outputs, or time is up."""
+    """Returns once the running tasks have stopped, or time is up."""
     return (
         f"touch {quote(f'{tracking.folder}/{_file(round)}')} || exit 0\n"
         "waited=0\n"

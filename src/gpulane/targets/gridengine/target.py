@@ -13,7 +13,7 @@ from gpulane.gpu.card import Host
 from gpulane.launch.script import launcher
 from gpulane.store.jobs import Store
 from gpulane.store.stored import StoredJob, TargetEntry
-from gpulane.targets.batch import cards
+from gpulane.targets.batch import cards, sending
 from gpulane.targets.batch.model import Seen, Tracking, split
 from gpulane.targets.batch.target import BatchTarget, is_on_path
 from gpulane.targets.contract import Request, Submission
@@ -56,6 +56,7 @@ class GridEngineTarget(BatchTarget):
     program = "qsub"
     id_filter = "sed -En 's/^([0-9]+)([.][0-9:-]+)?$/\\1/p'"
     outage = r"commlib|unable to (contact|send message to) qmaster|gdi request|timeout|timed out"
+    limit = r"only \d+ jobs are allowed"
     preamble = _SCRUB
 
     def __init__(self, entry: TargetEntry, store: Store) -> None:
@@ -85,7 +86,7 @@ class GridEngineTarget(BatchTarget):
         site = request.launch_site(self.site(submission, where), run, self._assigning(found))
         cap = re.search(r"^max_aj_tasks +(\d+)", config, re.MULTILINE)
         script, parts = f"job.{run.round}.qsub", split(run.units, int(cap[1]) if cap else None)
-        after = [id for other in submission.after for id in Tracking.of(other.handle).open_ids]
+        after = [id for other in submission.after for id in Tracking.of(other.handle).queued_ids]
         commands = request.submit_commands(run, parts, script, after, native)
         files = (
             {} if run.interactive else {script: request.batch_script(run, options, where.folder)}
@@ -94,11 +95,13 @@ class GridEngineTarget(BatchTarget):
             self.refuse_after_in_shell(submission)
             commands = (request.shell_command(options),)
         extra = {"tag": request.tag(run), "wall_time_s": placement.wall_time_s}
+        tracking = self.notes(submission, where, script, parts)
+        tracking.extra, tracking.release = extra, request.release_command(parts, native)
         return Request(
             files=files | {"launch.sh": launcher(run, site)},
             commands=commands,
             warnings=placement.warnings,
-            notes=replace(self.notes(submission, where, script, parts), extra=extra).as_handle(),
+            notes=tracking.as_handle(),
         )
 
     def queue_script(self, jobs: Sequence[Tracking]) -> str:
@@ -106,6 +109,22 @@ class GridEngineTarget(BatchTarget):
 
     def parse_queue(self, output: str) -> list[Seen]:
         return queue.parse_queue(output)
+
+    def identified(self, lines: list[Seen]) -> list[Seen]:
+        """Asks for the context of the jobs whose token the listing lacks, if there are any."""
+        if not (ids := sorted({line.id for line in lines if not line.token})):
+            return lines
+        tokens = queue.parse_contexts(self.ask(queue.context_query(ids))[0].text)
+        return [
+            replace(line, token=line.token or tokens[line.id])
+            for line in lines
+            if line.token or line.id in tokens
+        ]
+
+    def own_ids(self, tracking: Tracking) -> list[str]:
+        lines, ids = queue.parse_queue(self.ask(queue.QUERY)[0].text), tracking.ids
+        lines = self.identified([line for line in lines if line.token or line.id in ids])
+        return sorted({line.id for line in lines if tracking.owns(line)}, key=int)
 
     def find_script(self, tracking: Tracking) -> str:
         return (
@@ -121,20 +140,20 @@ class GridEngineTarget(BatchTarget):
         self.ask(queue.QUERY, stopping.asking(Tracking.of(job.handle), job.round))
         super().cancel(job)
 
-    def cancel_script(self, ids: Sequence[str]) -> str:
+    def cancel_script(self, tracking: Tracking, ids: Sequence[str]) -> str:
         return f"qdel {' '.join(ids)}"
 
     def history(self, tracking: Tracking) -> list[Seen]:
         # Without its folder, nothing says that a job never started.
-        script = f"cd {quote(tracking.folder)} && {queue.history_query(tracking.open_ids)}"
+        script = f"{sending.period_reading(tracking)} && {queue.history_query(tracking.open_ids)}"
         return queue.parse_history(self.ask_accounts(script), tracking.extra["wall_time_s"])
 
     def explain(self, job: StoredJob) -> list[str]:
         if job.has_ended:
             return self.scheduler_log(job)
-        if "pending" not in job.counts:
+        id = next(iter(Tracking.of(job.handle).queued_ids), None)
+        if "pending" not in job.counts or not id:
             return []
-        id = next(iter(Tracking.of(job.handle).open_ids), "")
         found, [analysis] = self._survey(
             self._queues, f"{{ qstat -j {id}; qalter -w p {id}; }} 2>&1 || :"
         )

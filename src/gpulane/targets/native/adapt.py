@@ -72,7 +72,7 @@ class Adaptation:
         self._check_script()
 
     def to_run(self, *, shares_files: bool) -> Description:
-        job = self._job
+        job = self._without_implied_environment(self._job)
         if not (job.command or job.commands):
             return self._result(self._without_command(job))
         terms = self._with_reachable_outputs(job, shares_files=shares_files)
@@ -86,7 +86,8 @@ class Adaptation:
         else:
             last += self._to_the_users_folder(job)
             terms = sending.from_the_folder(terms)
-        first += wrapper.input_moves(terms) if is_sent else ()
+        if is_sent and (moves := list(wrapper.input_moves(terms))):
+            first, job = first + moves, replace(job, moves_inputs=True)
         if terms.executable and not job.self_contained:
             job = sending.in_place(job, terms.executable)
         if terms.executable and is_sent:
@@ -144,6 +145,14 @@ class Adaptation:
         if (more := len(warnings) - _MOST_WARNINGS) > 0:
             warnings[_MOST_WARNINGS:] = [f"{more:,} more directives can't carry over"]
         return replace(self._described, job=job, terms=None).warn(*warnings)
+
+    def _without_implied_environment(self, job: Job) -> Job:
+        """DIRAC's server keeps what is sent, so only variables that were asked for go there."""
+        source, where = self._described.source, self._described.places.get("pass_env")
+        if self._target != "dirac" or not job.pass_env or not source or where != source.origin:
+            return job
+        self._warnings.append(f"{where}: your environment doesn't travel to {self._title}")
+        return replace(job, pass_env=())
 
     def _is_overridden(self, *keys: str) -> bool:
         places = self._described.places

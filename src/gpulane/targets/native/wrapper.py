@@ -13,18 +13,6 @@ from gpulane.targets.native import script
 from gpulane.targets.native.template import as_glob, is_outside, shell_word
 
 SUBMIT_FOLDER = "."  # as a job's `folder`: it runs where it was submitted, if its node sees that
-_SANDBOX = ".gpulane-sandbox"
-# Inputs move out of sight, so that only what the job makes or changes matches the output `*`.
-_FILL_SANDBOX = f"""\
-if [ ! -d {_SANDBOX} ]; then
-  mkdir {_SANDBOX} && mv -- * {_SANDBOX} 2>/dev/null
-  : >{_SANDBOX}/.started
-fi"""
-_LEAVE_SANDBOX = """\
-for _gl_file in *; do
-  [ ! -f "$_gl_file" ] || [ .started -nt "$_gl_file" ] || ln -f -- "$_gl_file" ..
-done
-cd .."""
 # The script writes straight to its files, as under the scheduler. The log gets a copy.
 _FOLLOW = """\
 while sleep 0.5 >/dev/null 2>&1; do _gl_copy; done &
@@ -53,26 +41,23 @@ def wrapped(job: Job, terms: NativeTerms, *, shares_files: bool) -> Job:
     streams = replace(terms.streams, stdout=stdout, stderr=stderr)
     is_away = job.self_contained or not shares_files
     returns_all = terms.returns_new_files and is_away and not job.outputs
-    if not (
-        streams.stdin or streams.stdout or streams.stderr or returns_all or terms.renamed_outputs
-    ):
+    if returns_all:
+        job = replace(job, outputs=("*",))
+    if not (streams.stdin or streams.stdout or streams.stderr or terms.renamed_outputs):
         return job
     files = list(dict.fromkeys(filter(None, (streams.stdout, streams.stderr))))
     lines = [
         *([f"exec <{shell_word(streams.stdin)} || exit"] if streams.stdin else []),
-        *([_FILL_SANDBOX] if returns_all else []),
         *_openings(streams, files),
-        *([f"cd {_SANDBOX} || exit"] if returns_all else []),
         f"_gl_work() {{\ncat {script.here_document(script.work(job))}\n}}",
         "trap : TERM INT HUP USR1 USR2",
         f'"${{BASH:-sh}}" -c "$(_gl_work)" gpulane{_descriptors(streams)}',
         "_gl_status=$?",
-        *([_LEAVE_SANDBOX] if returns_all else []),
         *(_rename(old, new) for old, new in terms.renamed_outputs),
         *(['{ kill -s KILL "$_gl_follower"; wait; } 2>/dev/null', "_gl_copy"] if files else []),
         "exit $_gl_status",
     ]
-    outputs = ["*"] if returns_all else list(job.outputs)
+    outputs = list(job.outputs)
     for old, new in terms.renamed_outputs:
         outputs = [path for path in outputs if path != as_glob(old, job.variables)]
         files.append(new)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from gpulane.job.description import Description
 from gpulane.job.directives import Streams
 from gpulane.job.model import Job
@@ -55,6 +57,12 @@ class Writing:
         for scheduler, lines in self.job.native.items():
             if scheduler != self.format and lines:
                 self.warn("native", f"is left out where it is for {scheduler}: {' '.join(lines)}")
+
+    def take_data_as_inputs(self) -> None:
+        """For a format that sends files, but can't share them among tasks."""
+        if self.job.data:
+            self.warn("data", "is written as inputs, so each task gets a copy of its own")
+            self.job = replace(self.job, inputs=(*self.job.inputs, *self.job.data), data=())
 
     def respelt(self, key: str, given: str | None, written: str, reason: str) -> str:
         if given is not None and given != written:

@@ -9,8 +9,10 @@ from gpulane.targets.batch.model import Phase, Seen, array_indices
 
 # By user, since --jobs fails once a job has aged out. --json changes with each release.
 _MINE = 'squeue --noheader --all --states=all --user="$(id -u)"'
-QUERY = f"{_MINE} --format='%F|%K|%T|%S|%r'"
+QUERY = f"{_MINE} --format='%F|%K|%T|%S|%r|%Z|%o'"
 SCRIPTS = f"{_MINE} --sort=i --format='%F %o'"
+# A job's folder is its working folder in Slurm, and holds its script. Either gives the token.
+_TOKEN = re.compile(r"/\d+-(\w+)(?:\||/job\.\d+\.sbatch\b|$)")
 
 _ENDS: dict[str, tuple[Phase, str | None]] = {
     "COMPLETED": ("ended", "Slurm says that it completed"),
@@ -63,23 +65,31 @@ def parse_queue(output: str) -> list[Seen]:
     return [_seen(row[0], row[1], row[2], row[4]) for row in rows if len(row) == 5]
 
 
-def expected_start(output: str, ids: Sequence[str]) -> str | None:
+def expected_start(output: str, token: str) -> str | None:
     rows = [line.strip().split("|", 4) for line in output.splitlines()]
-    starts = [row[3] for row in rows if len(row) == 5 and row[0] in ids and row[2] == "PENDING"]
+    own = [row for row in rows if len(row) == 5 and _token(row[4]) == token]
+    starts = [row[3] for row in own if row[2] == "PENDING"]
     return min((start for start in starts if start[:1].isdecimal()), default=None)
 
 
 def history_query(ids: Sequence[str]) -> str:
     """Fails where there is no slurmdbd."""
-    return f"sacct --noheader --parsable2 --allocations --format=JobID,State --jobs={','.join(ids)}"
+    fields = "JobID,State,WorkDir"
+    return f"sacct --noheader --parsable2 --allocations --format={fields} --jobs={','.join(ids)}"
 
 
 def parse_history(output: str) -> list[Seen]:
-    found = re.findall(r"^(\d+)(?:_([^|\n]+))?\|([A-Z_]+)", output, re.MULTILINE)
-    return [_seen(id, indices, state, "") for id, indices, state in found if state in _ENDS]
+    found = re.findall(r"^(\d+)(?:_([^|\n]+))?\|([A-Z_]+)[^|\n]*(.*)", output, re.MULTILINE)
+    return [_seen(id, indices, state, rest) for id, indices, state, rest in found if state in _ENDS]
 
 
-def _seen(id: str, indices: str, state: str, reason: str) -> Seen:
+def _token(paths: str) -> str:
+    return "".join(_TOKEN.findall(paths)[-1:])
+
+
+def _seen(id: str, indices: str, state: str, rest: str) -> Seen:
+    """`rest` is the reason and then the job's paths, with | between."""
+    reason = rest.partition("|")[0]
     phase: Phase = "pending" if _WAITING.fullmatch(state) else "running"
     said = _in_plain_words(reason) if phase == "pending" else None
     if state == "CONFIGURING":
@@ -94,7 +104,7 @@ def _seen(id: str, indices: str, state: str, reason: str) -> Seen:
         said = (
             "Slurm could not launch it, or it was killed; can its node write to the job's folder?"
         )
-    return Seen(id=id, indices=array_indices(indices), phase=phase, reason=said)
+    return Seen(id=id, indices=array_indices(indices), phase=phase, reason=said, token=_token(rest))
 
 
 def _in_plain_words(reason: str) -> str | None:

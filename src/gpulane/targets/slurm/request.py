@@ -12,7 +12,7 @@ from gpulane.errors import Refused
 from gpulane.job.model import Job
 from gpulane.launch.script import KILL_DELAY_S
 from gpulane.launch.site import Run, Site
-from gpulane.targets.batch.model import LOG, PREVIOUS, Part
+from gpulane.targets.batch.model import LOG, PREVIOUS, SUBMITTED, Part
 from gpulane.targets.slurm import write
 from gpulane.targets.slurm.placement import Placement
 
@@ -148,22 +148,29 @@ def words(options: Mapping[str, str | None]) -> list[str]:
     ]
 
 
+def release_command(parts: Sequence[Part], native: Options) -> tuple[str, ...]:
+    """Several parts are sent held, unless the job asks for a hold itself."""
+    is_held = any(len(name) > 1 and "hold".startswith(name) for name in native)
+    return ("scontrol", "release", SUBMITTED) if len(parts) > 1 and not is_held else ()
+
+
 def submit_commands(
     run: Run, parts: Sequence[Part], script: str, after: Sequence[str], native: Options
 ) -> tuple[tuple[str, ...], ...]:
     """Under `max_parallel` each part waits for the one before, as Slurm limits them one by one."""
     limit = run.job.max_parallel if (run.job.max_parallel or run.units) < run.units else None
-    commands = []
+    commands, release = [], release_command(parts, native)
     for part in parts:
         waits = [f"afterok:{':'.join(after)}"] if after else []
         waits += [f"afterany:{PREVIOUS}"] if limit and part.first else []
-        options: Options = {}
+        # The last goes unheld: Slurm doesn't check that a held job fits any node.
+        options: Options = {"hold": None} if release and part != parts[-1] else {}
         if run.job.is_array:
             options["array"] = f"0-{part.count - 1}" + (f"%{limit}" if limit else "")
         if waits:
             options["dependency"] = ",".join(filter(None, [*waits, native.get("dependency")]))
         commands.append(("sbatch", "--parsable", *words(options), script, str(part.first)))
-    return tuple(commands)
+    return (*commands, release) if release else tuple(commands)
 
 
 def launch_site(site: Site, job: Job) -> Site:
@@ -194,7 +201,7 @@ def launch_site(site: Site, job: Job) -> Site:
 def _wall_time_s(run: Run, placement: Placement) -> int | None:
     """A single attempt gets no margin: people ask for exactly what their QoS allows.
 
-    If Slurm's clock wins, its SIGTERM still leaves the launcher time to pack the outputs.
+    If Slurm's clock wins, its SIGTERM still leaves the launcher time to note the end.
     """
     if not (needed := run.unit_time_s) or not run.job.time_s:
         return None

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 from shlex import quote
 
+from msgspec.structs import replace
+
+from gpulane.errors import Refused
 from gpulane.gpu.card import Host
 from gpulane.launch.script import launcher
 from gpulane.store.jobs import Store
 from gpulane.store.stored import StoredJob, TargetEntry
 from gpulane.targets.batch import cards
+from gpulane.targets.batch.limits import advice
 from gpulane.targets.batch.model import Seen, Tracking, split
 from gpulane.targets.batch.target import BatchTarget
 from gpulane.targets.contract import Request, Submission
-from gpulane.targets.slurm import nodes, queue, request
+from gpulane.targets.slurm import limits, nodes, queue, request
 from gpulane.targets.slurm.placement import ANY_PARTITION, place
 from gpulane.targets.support import Support, all_but
 
@@ -33,7 +36,6 @@ for name in $(env | sed -En 's/^((SLURMD?|SBATCH|SRUN|SQUEUE|SINFO|SCANCEL|SACCT
     esac
 done
 export SLURM_BITSTR_LEN=0 LC_ALL=C"""  # noqa: E501
-_USUAL_ARRAY_SIZE = 1001
 _OWN_PLACEMENT = {"constraint", "nodelist", "reservation"}  # may rule out the partition we'd pick
 
 
@@ -59,10 +61,10 @@ class SlurmTarget(BatchTarget):
         r"(communication|message) \w+ failure|missing socket|unexpected message|insane message|"
         r"rate limit|munge|authentication error|temporarily un"
     )
+    limit = limits.REFUSAL
     advice = (
         ("Invalid account", "Give the target an 'account'. 'sshare -U' lists yours."),
         ("Invalid qos", "Give the target another 'qos'. 'sacctmgr show qos' lists them."),
-        ("MaxSubmitJob", "Each task of an array counts as a job; 'pack' runs several in one."),
         (
             "MaxWallDuration",
             "Give a shorter 'time'. It counts once for each retry and pack member.",
@@ -83,7 +85,7 @@ class SlurmTarget(BatchTarget):
         native = request.native_options(submission.run.job)
         where = self.spool.place(submission)
         run, job = where.run, where.run.job
-        known, policies, settings, array_size = self._survey(run.units)
+        known, policies, settings, most = self._survey(run.units)
         partition = native.get("partition") or settings.get("partition")
         if partition in (None, "", ANY_PARTITION):
             known = nodes.on_offer(known, policies, (settings | native)["account"] or None)
@@ -93,20 +95,27 @@ class SlurmTarget(BatchTarget):
         placement = place(job, known, partition, time_s, force=submission.force)
         options = request.resources(run, placement, settings, native)
         site = request.launch_site(self.site(submission, where), job)
-        script, parts = f"job.{run.round}.sbatch", split(run.units, array_size)
-        after = [id for other in submission.after for id in Tracking.of(other.handle).open_ids]
+        script, parts = f"job.{run.round}.sbatch", split(run.units, most.array_size)
+        after = [id for other in submission.after for id in Tracking.of(other.handle).queued_ids]
         files = {script: request.batch_script(options, where.folder)}
+        if most.job_count and run.units > most.job_count:
+            raise Refused(
+                f"Slurm holds at most {most.job_count} jobs (MaxJobCount), and this array "
+                f"would be {run.units}",
+                fix=advice(run, self._room(files[script], parts[0].count)),
+            )
         commands = request.submit_commands(run, parts, script, after, native)
         if run.interactive:
             self.refuse_after_in_shell(submission)
             kept = "--export=HOME,USER,LOGNAME,SHELL,PATH,TERM,LANG"
             start = ("/bin/sh", f"{where.folder}/launch.sh")
             files, commands = {}, (("srun", "--pty", kept, *request.words(options), *start),)
+        tracking = self.notes(submission, where, script, parts)
         return Request(
             files=files | {"launch.sh": launcher(run, site)},
             commands=commands,
             warnings=placement.warnings,
-            notes=self.notes(submission, where, script, parts).as_handle(),
+            notes=replace(tracking, release=request.release_command(parts, native)).as_handle(),
         )
 
     def queue_script(self, jobs: Sequence[Tracking]) -> str:
@@ -119,7 +128,20 @@ class SlurmTarget(BatchTarget):
         ending = quote(f"/{os.path.basename(tracking.folder)}/{tracking.script}")
         return f"all=$({queue.SCRIPTS}) && echo \"$all\" | grep -F -e {ending} | cut -d ' ' -f 1"
 
-    def cancel_script(self, ids: Sequence[str]) -> str:
+    def own_ids(self, tracking: Tracking) -> list[str]:
+        lines = queue.parse_queue(self.ask(queue.QUERY)[0].text)
+        live = {
+            line.id
+            for line in lines
+            if tracking.owns(line) and line.phase in ("pending", "running")
+        }
+        return sorted(live, key=int)
+
+    def room(self, request: Request, accepted: int) -> int:
+        tracking = Tracking.of(request.notes)
+        return self._room(request.files[tracking.script], tracking.parts[0].count)
+
+    def cancel_script(self, tracking: Tracking, ids: Sequence[str]) -> str:
         return f"scancel {' '.join(ids)}"
 
     def history(self, tracking: Tracking) -> list[Seen]:
@@ -133,10 +155,13 @@ class SlurmTarget(BatchTarget):
             return []
         waiting, listing = self.ask(queue.QUERY, nodes.WITH_HIDDEN)
         told = cards.availability(self.run_of(job).job, self._hosts(listing.text))
-        start = queue.expected_start(waiting.text, tracking.ids)
+        start = queue.expected_start(waiting.text, tracking.token)
         return told + (
             [f"Slurm expects to start it by {start.replace('T', ' ')}."] if start else []
         )
+
+    def _room(self, batch_script: str, most: int) -> int:
+        return int(self.ask_accounts(limits.room_script(batch_script, most)) or 0)
 
     def _hosts(self, listing: str) -> list[Host]:
         partition = self.entry.options.get("partition", ANY_PARTITION)
@@ -147,8 +172,8 @@ class SlurmTarget(BatchTarget):
         }
         return [node.as_it_is() for node in by_name.values()]
 
-    def _survey(self, units: int) -> tuple[list[nodes.Node], str, request.Options, int]:
-        """The nodes, the partitions' policies, the account and the like, and an array's cap."""
+    def _survey(self, units: int) -> tuple[list[nodes.Node], str, request.Options, limits.Limits]:
+        """The nodes, the partitions' policies, the account and the like, and the limits."""
         listing, policies, defaults, config = self.ask(
             nodes.WITH_HIDDEN,
             nodes.POLICIES,
@@ -159,6 +184,5 @@ class SlurmTarget(BatchTarget):
         settings |= {
             name: self.entry.options[name] for name in _SETTINGS if name in self.entry.options
         }
-        caps = re.findall(r"(?:^MaxArraySize *= |max_array_tasks=)(\d+)", config.text, re.MULTILINE)
-        size = min(map(int, caps), default=_USUAL_ARRAY_SIZE)
-        return nodes.parse_nodes(listing.text, self._card_names), policies.text, settings, size or 1
+        known = nodes.parse_nodes(listing.text, self._card_names)
+        return known, policies.text, settings, limits.parse_limits(config.text)

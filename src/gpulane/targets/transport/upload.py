@@ -1,157 +1,103 @@
-"""Send files to a job's folder. Large ones go in pieces, which the far side keeps by their hash."""
+"""Send files as a tar stream, so that the far side needs only sh and tar."""
 
 from __future__ import annotations
 
-import hashlib
 import os
-import tarfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import pairwise
+import struct
+from collections.abc import Iterable, Iterator, Mapping
 from shlex import quote
 
 from msgspec import Struct
 
 from gpulane.errors import Refused
-from gpulane.targets.transport.download import OnTransfer
-from gpulane.targets.transport.shell import Transport
+from gpulane.targets.transport.shell import Reply, Transport
 
-CACHE_DAYS = 14
-_SMALL_BYTES = 64 << 10
-_PIECE_BYTES = 32 << 20
+COPY_PATIENCE_S = 1800
+FILE, HARD_LINK, SYMLINK, FOLDER = b"0", b"1", b"2", b"5"  # the kinds of member
+_LONG_LINK, _LONG_NAME = b"K", b"L"
+# Name, mode, owner, group, size, date, checksum, kind, link and the format's mark.
+_HEADER = struct.Struct("100s 8s 8s 8s 12s 12s 8s c 100s 8s 247x")
+_NAME_BYTES = 100
+_RECORD_BYTES = 512
 _BLOCK_BYTES = 1 << 20
-_CALL_BYTES = 128 << 20  # the most that a lost connection can waste
-_COPY_PATIENCE_S = 1800
 
 
-class _Piece(Struct, frozen=True):
-    path: str
-    start: int
-    size: int
+class Member(Struct, frozen=True, gc=False):
+    """One entry of a tar stream."""
 
-    def blocks(self) -> Iterator[bytes]:
-        with open(self.path, "rb") as file:
-            for at in range(0, self.size, _BLOCK_BYTES):
-                yield os.pread(file.fileno(), min(_BLOCK_BYTES, self.size - at), self.start + at)
-
-    def digest(self) -> str:
-        found = hashlib.sha256()
-        for block in self.blocks():
-            found.update(block)
-        return found.hexdigest()
+    name: str
+    size: int = 0
+    blocks: Iterable[bytes] = ()
+    mode: int = 0o600
+    mtime: int = 0
+    kind: bytes = FILE
+    link: str = ""
 
 
 def upload(transport: Transport, files: Mapping[str, str], folder: str) -> None:
-    """Put these local files, by name, in a private folder with `tasks` and `records` in it."""
-    pieces = {name: _Piece(path, 0, os.path.getsize(path)) for name, path in files.items()}
+    """Put these local files, by name, in a private folder with `tasks` and `records` in it.
+
+    They take their names only once all have arrived.
+    """
     place = quote(folder)
-    _run(transport, f"mkdir -p {place}/tasks {place}/records")
-    _send(transport, pieces, folder, lambda size: None)
-
-
-def upload_cached(
-    transport: Transport, path: str, destination: str, cache: str, on_transfer: OnTransfer
-) -> None:
-    """Copy one large file, sending only what the folder `cache` lacks."""
-    pieces = [(piece.digest(), piece) for piece in _pieces(path)]
-    names = [f"{digest}\n".encode() for digest, _ in pieces]
-    lacking = _run(
-        transport,
-        f"mkdir -p {quote(cache)} && cd {quote(cache)} || exit\n"
-        'names=$(cat); echo "$names" | xargs touch -c\n'
-        f"{pruning(cache)}\n"
-        'for name in $names; do [ -f "$name" ] || echo "$name"; done',
-        names,
-    ).split()
-    by_digest = dict(pieces)
-    wanted = {digest: by_digest[digest] for digest in lacking}
-    label, done, total = f"Sending {os.path.basename(path)}", 0, _size(wanted)
-
-    def advance(size: int) -> None:
-        nonlocal done
-        done += size
-        on_transfer(label, done, total)
-
-    for batch in _batches(wanted):
-        _send(transport, batch, cache, advance)
-    draft = quote(f"{destination}.part")
-    join = f"cd {quote(cache)} && xargs cat >{draft} && mv -f {draft} {quote(destination)}"
-    _run(transport, join, names)
-
-
-def pruning(cache: str) -> str:
-    """The script that forgets the pieces that no job has used of late."""
-    old = f"-mindepth 1 -maxdepth 1 -mtime +{CACHE_DAYS}"
-    return f"find {quote(cache)} {old} -exec rm -rf {{}} + 2>/dev/null"
-
-
-def _pieces(path: str) -> list[_Piece]:
-    size = os.path.getsize(path)
-    cuts = sorted({0, size, *(_cuts(path) if path.endswith(".tar") else ())})
-    return [
-        _Piece(path, at, min(_PIECE_BYTES, end - at))
-        for start, end in pairwise(cuts)
-        for at in range(start, end, _PIECE_BYTES)
-    ] or [_Piece(path, 0, 0)]
-
-
-def _cuts(path: str) -> Iterator[int]:
-    """Round each large member, and among small ones by name, so that an edit moves no other cut."""
-    with tarfile.open(path, "r:") as archive:
-        for member in archive:
-            if member.size >= _SMALL_BYTES:
-                yield from (member.offset_data, member.offset_data + member.size)
-            elif zlib.crc32(os.fsencode(member.name)) % 32 == 0:
-                yield member.offset
-
-
-def _size(pieces: Mapping[str, _Piece]) -> int:
-    return sum(piece.size for piece in pieces.values())
-
-
-def _batches(pieces: Mapping[str, _Piece]) -> list[dict[str, _Piece]]:
-    batches: dict[int, dict[str, _Piece]] = {}
-    before = 0
-    for name, piece in pieces.items():
-        batches.setdefault(before // _CALL_BYTES, {})[name] = piece
-        before += piece.size
-    return list(batches.values())
-
-
-def _send(
-    transport: Transport, pieces: Mapping[str, _Piece], folder: str, advance: Callable[[int], None]
-) -> None:
-    """The files take their names only once the archive's last member has arrived."""
     script = (
-        f"cd {quote(folder)} && draft=$(mktemp -d .arriving.XXXXXX) || exit\n"
+        f"umask 077\nmkdir -p {place}/tasks {place}/records && cd {place} &&\n"
+        "draft=$(mktemp -d .arriving.XXXXXX) || exit\n"
         "trap 'rm -rf \"$draft\"' EXIT; trap 'exit 1' HUP PIPE\n"
         '(cd "$draft" && tar -xmof - && rm .whole) &&\n'
         'find "$draft" -type f -exec sh -c \'mv -f "$@" .\' sh {} +'
     )
-    _run(transport, script, _archive(pieces, advance))
-
-
-def _archive(pieces: Mapping[str, _Piece], advance: Callable[[int], None]) -> Iterator[bytes]:
-    for name, piece in pieces.items():
-        yield _header(name, piece.size)
-        for block in piece.blocks():
-            yield block
-            advance(len(block))
-        yield bytes(-piece.size % tarfile.BLOCKSIZE)
-    yield _header(".whole", 0) + bytes(tarfile.RECORDSIZE)
-
-
-def _header(name: str, size: int) -> bytes:
-    member = tarfile.TarInfo(name)
-    member.size, member.mode = size, 0o600
-    return member.tobuf(tarfile.GNU_FORMAT)
-
-
-def _run(transport: Transport, script: str, feed: Iterable[bytes] = ()) -> str:
-    reply = transport.run(f"umask 077\n{script}", feed=feed, patience_s=_COPY_PATIENCE_S)
+    members = (Member(name, os.path.getsize(path), _blocks(path)) for name, path in files.items())
+    reply = transport.run(script, feed=tar_stream(members), patience_s=COPY_PATIENCE_S)
     if reply.code:
-        raise Refused(
-            f"the job's files can't be written on {transport.place}: {reply.complaint}",
-            fix="Check your quota there, or give the target another 'spool' folder.",
-        )
-    return reply.text
+        raise not_written(transport, reply)
+
+
+def tar_stream(members: Iterable[Member], last: str = ".whole") -> Iterator[bytes]:
+    """The members, then the empty file `last`, by which the far side knows that it has all."""
+    waiting = bytearray()
+    for member in members:
+        waiting += _header(member)
+        for block in member.blocks:
+            waiting += block
+            if len(waiting) >= _BLOCK_BYTES:
+                yield bytes(waiting)
+                waiting.clear()
+        waiting += bytes(-member.size % _RECORD_BYTES)
+        if len(waiting) >= _BLOCK_BYTES // 16:
+            yield bytes(waiting)
+            waiting.clear()
+    yield bytes(waiting) + _header(Member(last)) + bytes(20 * _RECORD_BYTES)
+
+
+def not_written(transport: Transport, reply: Reply) -> Refused:
+    fix = "Check your quota there, or give the target another 'spool' folder."
+    return Refused(
+        f"the job's files can't be written on {transport.place}: {reply.complaint}",
+        fix=fix if transport.is_remote else "Check your quota. 'gpulane clean' frees room.",
+    )
+
+
+def _header(member: Member) -> bytes:
+    """In GNU's format. Made here, as tarfile takes ten times as long and a tree needs thousands."""
+    name, link, before = os.fsencode(member.name), os.fsencode(member.link), b""
+    for kind, text in ((_LONG_LINK, link), (_LONG_NAME, name)):
+        if len(text) > _NAME_BYTES:
+            before += _header(Member("././@LongLink", len(text) + 1, kind=kind))
+            before += text + bytes(1 + -(len(text) + 1) % _RECORD_BYTES)
+    size = (
+        b"%011o" % member.size
+        if member.size < 8**11
+        else (1 << 95 | member.size).to_bytes(12, "big")
+    )
+    mode, mtime, nobody = b"%07o" % member.mode, b"%011o" % member.mtime, b"0000000"
+    header = _HEADER.pack(
+        name, mode, nobody, nobody, size, mtime, b" " * 8, member.kind, link, b"ustar  "
+    )
+    return b"%s%s%06o\0%s" % (before, header[:148], sum(header[:264]), header[155:])
+
+
+def _blocks(path: str) -> Iterator[bytes]:
+    with open(path, "rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            yield block
