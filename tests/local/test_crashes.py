@@ -2,10 +2,9 @@ import fcntl
 import os
 import random
 import signal
-import sqlite3
 import time
 from collections import Counter
-from contextlib import closing, suppress
+from contextlib import suppress
 
 import pytest
 
@@ -98,27 +97,6 @@ def test_a_task_whose_launcher_is_killed_keeps_its_gpus_and_is_then_lost(user, g
     status = user.status(job)
     assert (status["state"], status["exit_code"]) == ("lost", None)
     assert user.gpulane("logs", job).stdout == "at go\n"
-
-
-def test_after_a_restart_a_started_task_is_lost_and_the_rest_run(user):
-    script = '[ "$GPULANE_TASK" = 1 ] || { echo $PPID >launcher; echo up; sleep 600; }'
-    job = user.submit("--gpus", "4", "--array", "2", "-c", script)
-    user.until_output(job, "up")
-    kill_queue(user)
-    os.killpg(int(user.read("launcher")), signal.SIGKILL)
-    [record] = user.home.glob("jobs/*/records/*")
-    record.write_text("")  # it never reached the disk
-    with (
-        open("/proc/sys/kernel/random/boot_id") as boot,
-        closing(sqlite3.connect(user.home / "jobs.db")) as store,
-        store,
-    ):
-        store.execute(
-            "UPDATE jobs SET body = CAST(replace(body, ?, 'earlier') AS BLOB)",
-            [boot.read().strip()],
-        )
-    user.gpulane("wait", job, code=125)
-    assert [task["state"] for task in user.status(job)["tasks"]] == ["lost", "succeeded"]
 
 
 def test_fifty_clients_submit_at_once(user):

@@ -67,8 +67,9 @@ def test_a_full_disk_refuses_new_jobs_and_loses_no_accepted_one(user):
     assert "space" in errors and "Traceback" not in errors
 
     user.write("go", "")
-    size = ["sh", "-c", 'cat "$0"/jobs/*/records/* | wc -c', user.home]
-    until(lambda: int(user.popen(size).communicate()[0]) % 4096 == 0, "the record to fill its page")
+    until(
+        lambda: "waits for room" in (user.status(job)["reason"] or ""), "the job to wait for room"
+    )
     user.popen(["rm", user.home / "ballast"]).wait()
     tasks = user.json("wait", job, code=1)["tasks"]
     assert [task["exit_code"] for task in tasks] == [n % 2 for n in range(120)]

@@ -30,10 +30,17 @@ class Running:
         self.is_child = False  # false when an earlier queue started it, or its launcher is gone
         self.has_locks = False
         self.ended_unseen = False  # while no queue was running
+        self.met_full_disk = False
+        self.may_have_been_retried = False  # just before the machine went down
+        self.ordered = time.monotonic()
         self.kill_at: float | None = None  # set once it is cancelled
         self.peak_mib: int | None = None
         self.use_total = 0
         self.use_samples = 0
+
+    @property
+    def age_s(self) -> float:
+        return time.monotonic() - self.ordered
 
     def is_alive(self) -> bool:
         """For one that is no child: whether its launcher or else its command still runs."""
@@ -91,4 +98,7 @@ class Running:
             task.reason = (
                 "its launcher was killed or the machine restarted, so no exit code was recorded"
             )
+        if self.met_full_disk:
+            cut = "the disk was full while it ran, so its log and its files may be incomplete"
+            task.reason = f"{task.reason}; {cut}" if task.reason else cut
         return task

@@ -15,13 +15,17 @@ from gpulane.store.stored import Progress
 from gpulane.targets.local import placement
 from gpulane.targets.local.attempts import Running
 from gpulane.targets.local.cards import Cards
+from gpulane.targets.local.connection import QueueFiles
 from gpulane.targets.local.lanes import Lanes
 from gpulane.targets.local.machine import without_gpus
+from gpulane.targets.local.pace import Pace
 from gpulane.targets.local.placement import Holding
 from gpulane.targets.local.queued_job import QueuedJob
+from gpulane.targets.local.room import Room
 from gpulane.targets.local.waiting import Waiting
 
 _USAGE_SAVED_EVERY_S = 10
+_SHORT_TASK_S = 0.5
 
 
 class Dispatcher:
@@ -32,6 +36,7 @@ class Dispatcher:
         self.lanes = Lanes()
         self.jobs: dict[str, QueuedJob] = {}
         self._waiting = Waiting()
+        self._room = Room(QueueFiles(store.path).folder)
         self._touched: set[QueuedJob] = set()  # all that may have news
         self._children: dict[int, tuple[QueuedJob, Running]] = {}
         self._busy: dict[str, QueuedJob] = {}  # the jobs with running tasks
@@ -50,6 +55,15 @@ class Dispatcher:
     @property
     def has_freed_a_follower(self) -> bool:
         return any(self._waiting.is_followed(job) and job.is_done for job in self._touched)
+
+    @property
+    def is_holding_back(self) -> bool:
+        """Whether some task is ready to start as soon as the store is saved."""
+        return any(job.held_back for job in self._touched)
+
+    @property
+    def has_a_horizon(self) -> bool:
+        return any(job.handle.horizon for job in self._touched)
 
     def load(self) -> None:
         """Take up the store's new jobs and cancellations."""
@@ -83,7 +97,10 @@ class Dispatcher:
     def tick(self) -> None:
         """See to all that gives no signal."""
         self.cards.look_again()
+        is_disk_full = bool(self._busy) and self._room.is_full()
         for job in list(self._busy.values()):
+            for running in job.running.values():
+                running.met_full_disk |= is_disk_full and running.record.task not in job.held_back
             self._check_on(job)
         self.cards.forget_old_inventory()
 
@@ -142,16 +159,24 @@ class Dispatcher:
             with self.store.database.transaction():
                 for job in changed:
                     self.store.apply(job.progress())
-        self._touched.clear()
+        self._touched = {job for job in self._touched if job.handle.horizon}
         for job in changed:
-            job.news_saved()
+            job.news_saved(self.lanes)
             if job.is_done:
                 job.close()
                 del self.jobs[job.stored.id]
                 self._waiting.remove(job)
+                self._touched.discard(job)
         if any(job.is_done for job in changed):
             self._settle_dependencies()
         return bool(changed)
+
+    def wind_down(self) -> None:
+        """Save all that is known, so that a restart of the machine loses no task that waits."""
+        self.collect()
+        for job in self.jobs.values():
+            job.pace = Pace()
+        self.save()
 
     def _take_up(self, job_id: str) -> None:
         stored = self.store.get(job_id)
@@ -195,6 +220,9 @@ class Dispatcher:
             _remove_container(running.mark)
         if running.has_locks:
             self.cards.release(running.holding.uuids)
+        if running.record.has_started and not running.ended_unseen:
+            is_suspect = bool(running.record.exit_code) or running.age_s >= _SHORT_TASK_S
+            running.met_full_disk |= self._room.is_full(minds_quota=is_suspect)
         job.finish(running)
         self._touched.add(job)
         if not job.running:
@@ -225,6 +253,9 @@ class Dispatcher:
             cards = placement.choose(job.need, self.host, holdings, self.cards)
             if cards is None:
                 return True
+            if self._room.is_full():  # its log and its files would be lost
+                job.pause(f"it waits for room on the disk of {self.store.path}, which is full")
+                return False
             uuids = placement.uuids_of(cards)
             locks = self.cards.claim(uuids, simulated=job.stored.simulated, ignored=job.ignored)
             if locks is None:

@@ -11,13 +11,16 @@ import time
 from contextlib import suppress
 
 from gpulane.errors import StoreError
+from gpulane.store.database import VERSION
 from gpulane.store.jobs import Store
 from gpulane.targets.local import processes
+from gpulane.targets.local.connection import TROUBLE, QueueFiles
 from gpulane.targets.local.dispatcher import Dispatcher
 
 IDLE_EXIT_S = 10.0
 _TICK_S = 1.0
 _CLOSE_TICK_S = 0.1
+_TROUBLE_PATIENCE_S = 3.0  # before the clients hear that the store can't be written
 _SAVE_DELAY_S = 0.1  # results are safe in the record, so the store is written in batches
 
 
@@ -33,6 +36,7 @@ class Queue:
         self._store_version: object = None
         self._ticked = self._sampled = self._saved = self._worked = time.monotonic()
         self._has_unsaved = False
+        self._failing_since: float | None = None
         listener.setblocking(False)
         self._poller.register(listener, select.POLLIN)
         self._poller.register(self._signals, select.POLLIN)
@@ -61,8 +65,7 @@ class Queue:
                     with suppress(OSError):  # the log is on the same disk
                         os.write(2, os.fsencode(f"{time.ctime()} {complaint}\n"))
             self._greet(callers)
-        self.dispatcher.collect()
-        self.dispatcher.save()
+        self.dispatcher.wind_down()
 
     def _work(self, has_callers: bool, is_tick: bool) -> None:
         dispatcher, now = self.dispatcher, time.monotonic()
@@ -78,17 +81,29 @@ class Queue:
         if has_callers or is_tick:
             self._load_if_changed()
         # Saved first, or a later job would take the GPUs that a follower has the first claim to.
-        if dispatcher.has_freed_a_follower and dispatcher.save():
-            self._broadcast()
+        if dispatcher.has_freed_a_follower:
+            self._save()
         dispatcher.dispatch()
         has_ended = dispatcher.has_finished_a_job
         self._has_unsaved = True
-        if has_callers or has_ended or now - self._saved >= _SAVE_DELAY_S:
+        is_due = now - self._saved >= _SAVE_DELAY_S
+        if has_callers or has_ended or is_due or dispatcher.is_holding_back:
             self._saved = now
-            if dispatcher.save():
-                self._broadcast()
-            # A job's end may have freed those that follow it.
-            self._has_unsaved = has_ended
+            self._save()
+            # A job's end may have freed its followers, and a horizon must soon be taken back.
+            self._has_unsaved = has_ended or dispatcher.has_a_horizon
+
+    def _save(self) -> None:
+        try:
+            has_changed = self.dispatcher.save()
+        except StoreError as error:
+            self._failing_since = self._failing_since or time.monotonic()
+            if time.monotonic() - self._failing_since >= _TROUBLE_PATIENCE_S:
+                self._broadcast(TROUBLE + os.fsencode(f"{error.where}: {error.message}\n"))
+            raise
+        self._failing_since = None
+        if has_changed:
+            self._broadcast(b".")
 
     def _load_if_changed(self) -> None:
         """Also on a tick, for a client on another host or one that died before it could call."""
@@ -121,10 +136,10 @@ class Queue:
             self.clients[client.fileno()] = client
             self._poller.register(client, select.POLLIN)
 
-    def _broadcast(self) -> None:
+    def _broadcast(self, news: bytes) -> None:
         for client in self.clients.values():
             with suppress(OSError):
-                client.send(b".")
+                client.send(news)
 
     def _stop(self, *_: object) -> None:
         self.is_stopping = True
@@ -135,7 +150,9 @@ def main(state: str, lock: str, listener: str) -> None:
         os.set_inheritable(int(descriptor), False)
     processes.shed_mark()
     processes.adopt_orphans()
-    Queue(Store(state), socket.socket(fileno=int(listener))).serve()
+    store = Store(state)
+    QueueFiles(state).note_version(VERSION)
+    Queue(store, socket.socket(fileno=int(listener))).serve()
     # Clients take the socket's closing for the end of the process, so the two go together.
     os._exit(0)
 

@@ -3,6 +3,11 @@
 Before each start the queue appends a `claim` to the job's record, and the launcher's first act is
 to append `start`. So a later queue can tell a task that never began from one that did, however
 far the store lags behind.
+
+A power cut may take the end of the record, but not what the store has saved. So a task starts only
+once the store has it as running, or else has a horizon beyond it. A horizon spares short tasks a
+save each: until it is taken back, retries and the positions before it may start unannounced, and
+after a restart of the machine those that have no known end are lost.
 """
 
 from __future__ import annotations
@@ -24,18 +29,21 @@ from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob
 from gpulane.targets.local import processes
 from gpulane.targets.local.attempts import Running
-from gpulane.targets.local.lanes import Lanes
+from gpulane.targets.local.lanes import Lane, Lanes
+from gpulane.targets.local.pace import Pace
 from gpulane.targets.local.placement import Holding, Need, uuids_of
 
 _READ_BYTES = 1 << 16
 _PAUSE_S = 0.5
 _SIGNALLED = (137, 143)  # by SIGKILL and SIGTERM
+_MAY_HAVE_BEGUN = "it may have begun just before the machine went down"
 
 
 class LocalHandle(Struct, kw_only=True):
     host: str
     cards: list[str]  # the UUIDs that fit, smallest first
     next_position: int = 0
+    horizon: int = 0  # a position, or 0 for none
     boot: str = ""  # under which the record was written
 
 
@@ -50,6 +58,8 @@ class QueuedJob:
         self.kind = (self.need, *self.handle.cards)  # the same for jobs that need the same
         self.ignored = stored.target.options.get("ignore", "").split(",")
         self.running: dict[int, Running] = {}  # by task
+        self.held_back: dict[int, Lane] = {}  # those of them whose lane awaits the next save
+        self.pace = Pace()
         self.waits_for = set(stored.after)
         self.reason = stored.reason
         self.ending: State | None = None  # what becomes of the tasks that haven't started
@@ -58,6 +68,7 @@ class QueuedJob:
         self._record_path = self.folder.file("records", f"{stored.round}.queue")
         self._record: int | None = None  # open only while tasks run, as thousands of jobs may wait
         self._read_to = 0
+        self._horizon = 0  # as this queue last saved it
         self._paused_until = 0.0
         self._environment: dict[bytes, bytes] = {}
         self._shell = "/bin/sh"
@@ -80,6 +91,8 @@ class QueuedJob:
 
     @property
     def has_news(self) -> bool:
+        if self.handle.horizon and not self.pace.lead():
+            return True
         return bool(self._news) or self.reason != self.stored.reason or self.is_done
 
     def start(self, lanes: Lanes, cards: Sequence[Gpu], locks: Sequence[int]) -> Running:
@@ -98,7 +111,10 @@ class QueuedJob:
         if not lane.pid:
             argv = [self._shell, self.folder.file("launch.sh"), device_list(cards), uuids]
             lanes.start(lane, argv, self._environment, locks)
-        lanes.order(lane, position, attempt, running.mark)
+        if position < self._horizon:
+            lanes.order(lane, position, attempt, running.mark)
+        else:
+            self.held_back[running.record.task] = lane
         running.pid = lane.pid
         running.is_child = running.has_locks = True
         if self._again:
@@ -119,6 +135,9 @@ class QueuedJob:
     def finish(self, running: Running) -> None:
         task = running.outcome()
         del self.running[task.index]
+        self.held_back.pop(task.index, None)
+        if running.has_locks and running.record.exit_code is not None:
+            self.pace.note_end(running.age_s)
         retries_used = task.attempt - self.run.start_at(running.position)[1]
         if task.state == "lost" and not running.record.has_started:
             self._again.appendleft((running.position, task.attempt))
@@ -127,8 +146,11 @@ class QueuedJob:
             # With no reason it would get no row in the store, and a later queue would pass it by.
             task = Task(index=task.index, attempt=task.attempt, reason="its launcher didn't start")
         elif task.state == "failed" and retries_used < self.run.job.retries and not self.ending:
-            self._again.append((running.position, task.attempt + 1))
             task = Task(index=task.index, attempt=task.attempt + 1)
+            if running.may_have_been_retried:
+                task.state, task.reason = "lost", _MAY_HAVE_BEGUN
+            else:
+                self._again.append((running.position, task.attempt))
         self.tell(task)
         if not self.running:
             self.close()
@@ -149,6 +171,8 @@ class QueuedJob:
         self._news[task.index] = task
 
     def progress(self) -> Progress:
+        lead = 0 if self.is_done else self.pace.lead()
+        self.handle.horizon = min(self.handle.next_position + lead, self.run.count) if lead else 0
         return Progress(
             id=self.stored.id,
             round=self.stored.round,
@@ -158,9 +182,14 @@ class QueuedJob:
             handle=msgspec.to_builtins(self.handle),
         )
 
-    def news_saved(self) -> None:
+    def news_saved(self, lanes: Lanes) -> None:
         self._news.clear()
-        self.stored.reason = self.reason
+        self.stored.reason, self._horizon = self.reason, self.handle.horizon
+        for task, lane in self.held_back.items():
+            running = self.running[task]
+            running.ordered = time.monotonic()
+            lanes.order(lane, running.position, running.record.number, running.mark)
+        self.held_back.clear()
 
     def close(self) -> None:
         if self._record is not None:
@@ -171,17 +200,17 @@ class QueuedJob:
         """Take over from a queue that was stopped or killed."""
         has_restarted = self.handle.boot not in ("", processes.boot_id())
         self.handle.boot = processes.boot_id()
-        saved = {
-            task.index: task for state in ACTIVE for task in store.tasks_in(self.stored, state)
-        }
+        saved = self._saved_tasks(store)
+        first_unsaved = self.handle.next_position
         self.running = self._open_claims(saved) if os.path.exists(self._record_path) else {}
-        positions = {task: at for at, (task, _) in enumerate(self.run.again)}
         for index, task in saved.items():
-            position = positions.get(index, index)
+            position = self.run.position_of(index)
             if index not in self.running and task.state == "running":
                 self.running[index] = self._running(position, task.attempt, task.gpus, task.started)
-            elif index not in self.running and position < self.handle.next_position:
+            elif index not in self.running:
                 self._again.append((position, task.attempt))
+        if has_restarted and self.handle.horizon:
+            self._give_up_to_horizon(first_unsaved)
         for index, running in self.running.items():
             self.handle.next_position = max(self.handle.next_position, running.position + 1)
             # The end of the record may not have reached the disk before the machine went down.
@@ -193,6 +222,28 @@ class QueuedJob:
                 running.peak_mib = saved[index].peak_gpu_memory_mib if index in saved else None
                 running.pid = processes.find_launcher(running.lane_name)
                 self.tell(running.as_task())
+
+    def _saved_tasks(self, store: Store) -> dict[int, Task]:
+        """The active tasks whose turn has come. A later round has rows for all others too."""
+        position = self.handle.next_position
+        stop = self.run.start_at(position)[0] if position < self.run.count else self.stored.size
+        return {
+            task.index: task
+            for state in ACTIVE
+            for task in store.tasks_in(self.stored, state, within=range(stop))
+        }
+
+    def _give_up_to_horizon(self, first_unsaved: int) -> None:
+        """After a restart of the machine, take for lost all that may have begun unrecorded."""
+        fresh = range(first_unsaved, self.handle.horizon)
+        doubtful = [*self._again, *((at, self.run.start_at(at)[1]) for at in fresh)]
+        for position, attempt in doubtful:
+            if (index := self.run.start_at(position)[0]) not in self.running:
+                self.tell(Task(index=index, attempt=attempt, state="lost", reason=_MAY_HAVE_BEGUN))
+        for running in self.running.values():
+            running.may_have_been_retried = True
+        self._again.clear()
+        self.handle.next_position = max(first_unsaved, self.handle.horizon)
 
     def _open_claims(self, saved: dict[int, Task]) -> dict[int, Running]:
         """The last claim of each task whose end the store doesn't have."""

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import os
-import signal
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from shlex import quote
 
 from msgspec.structs import replace
@@ -32,7 +31,7 @@ _LOG_LATENCY_S = 0.2
 _RESTARTS = 5
 _HOW_TO_IGNORE = (
     "If that program may share the card, run 'gpulane targets add local --scheduler local "
-    "--ignore NAME', then cancel this job and submit it again."
+    "--ignore NAME --replace', then cancel this job and submit it again."
 )
 
 
@@ -98,6 +97,10 @@ class LocalTarget(Target):
         return Request(files=files, warnings=tuple(warnings), notes=notes)
 
     def submit(self, submission: Submission, request: Request) -> Receipt:
+        if submission.run.has_inputs:
+            from gpulane.targets.transport.cache import Cache
+
+            Cache(self.store.path).provide(submission)
         if submission.run.round == 1:
             inherited = dict(os.environb)
             inherited.pop(b"GPULANE_MARK", None)  # or it would end with a task that submits it
@@ -161,10 +164,7 @@ class LocalTarget(Target):
         if not (connection := connect(self._files)):
             return None
         with closing(connection):
-            with suppress(ProcessLookupError):
-                os.kill(connection.pid, signal.SIGTERM)
-            while connection.wait(None):
-                pass
+            connection.stop_queue()
         return connection.pid
 
     @property
