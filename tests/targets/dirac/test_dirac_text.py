@@ -3,6 +3,7 @@
 import os
 import re
 import subprocess
+import tarfile
 
 import pytest
 from hypothesis import given
@@ -14,7 +15,7 @@ from gpulane.job.model import Job
 from gpulane.launch.record import latest_attempts
 from gpulane.launch.site import Run
 from gpulane.targets.batch.model import Part
-from gpulane.targets.dirac import preflight, request, settings, status
+from gpulane.targets.dirac import preflight, request, sandbox, settings, status
 
 NO_GPU = GpuRequest(count=0)
 
@@ -25,13 +26,31 @@ def jdl(options=None, **keys):
 
 
 def on_a_worker(folder, options=None, again=(), **keys):
-    """Run the launcher as DIRAC's wrapper does, and give its exit code and its record."""
+    """Run the launcher as DIRAC's wrapper does, and give its exit code and its tasks."""
     run = Run(id="7", token="abc", job=Job(gpus=NO_GPU, **keys), again=again)
     script = request.launch_script(run, settings.read(options or {}), None)
     (folder / "launch.sh").write_text(script)
     code = subprocess.run(["sh", f"{folder}/launch.sh", "0"], cwd=folder, timeout=60).returncode
-    [attempt] = latest_attempts((folder / ".gpulane/records/1.0").read_text()).values()
-    return code, attempt.as_task()
+    attempts = latest_attempts((folder / ".gpulane/records/1.0").read_text()).values()
+    return code, *(attempt.as_task() for attempt in attempts)
+
+
+def in_a_small_sandbox(folder, command, **keys):
+    """As `on_a_worker`, where `noise NAME KIB` and `zeros NAME KIB` write files."""
+    writers = 'noise() { head -c "$2"k /dev/urandom >"$1"; }; zeros() { truncate -s "$2"k "$1"; }'
+    result = on_a_worker(folder, {"max_sandbox": "1MiB"}, command=f"{writers}; {command}", **keys)
+    with tarfile.open(folder / "sandbox", "w|bz2") as archive:
+        for path in (*folder.glob(".gpulane/tasks/*"), *folder.glob(".gpulane/records/*")):
+            archive.add(path, path.name)
+    assert (folder / "sandbox").stat().st_size < 1 << 20
+    return result
+
+
+def carried(folder, task=0):
+    if not (path := folder / f".gpulane/tasks/{task}.tar").exists():
+        return set()
+    with tarfile.open(path) as archive:
+        return {each.name[2:] for each in archive if each.isfile()} - {".gpulane-wrote"}
 
 
 @given(st.text(st.sampled_from('";[]%sj\\\n {},$'), min_size=1))
@@ -93,6 +112,7 @@ def test_a_native_attribute_can_neither_break_the_jdl_nor_displace_the_launcher(
         ("Failed", "Application Finished With Errors", "", "ended"),
         ("Done", "Execution Complete", "ERROR 5: Can't connect", "running"),
         ("Done", "Execution Complete", "ERROR 5: No Output sandbox found for job 5", "ended"),
+        ("Killed", "Marked for termination", "", "removed"),
         ("Failed", "Received Kill signal", "ERROR 5: Not connected", "removed"),
         ("Failed", "Job has exceeded maximum wall clock time", "", "time_limit"),
         ("Failed", "Job stalled: pilot not running", "", "node_failure"),
@@ -103,6 +123,13 @@ def test_states_are_read_among_the_noise(state, detail, error, phase):
     line = f"JobID=5 ApplicationStatus=Unknown; MinorStatus={detail}; Status={state}; Site=A.b.c; "
     [seen] = status.parse(f"Cannot contact CS\n{line}\n{error}\n")
     assert (seen.id, seen.phase) == ("5", phase)
+
+
+@pytest.mark.parametrize("state", ["Killed", "Failed"])
+def test_a_job_that_is_killed_while_it_runs_ends_with_its_sandbox(state):
+    line = f"JobID=5 MinorStatus=Received Kill signal; Status={state}; \n"
+    outputs = (f"{line}ERROR 5: No Output sandbox found for job 5\n", line)
+    assert [next(status.parse(each, {"5"})).phase for each in outputs] == ["running", "removed"]
 
 
 def test_the_sandbox_s_limit_applies_after_compression(tmp_path):
@@ -119,26 +146,78 @@ def test_the_exit_code_that_asks_for_a_reschedule_stays_in_the_record(tmp_path):
 
 
 def test_a_log_that_is_too_big_loses_its_start_and_not_the_result(tmp_path):
-    command = "head -c 2000000 /dev/urandom; echo last; echo x >made"
-    code, task = on_a_worker(tmp_path, {"max_sandbox": "1MiB"}, command=command, outputs=("made",))
+    command = "head -c 2000000 /dev/urandom; echo last; noise made 900"
+    code, task = in_a_small_sandbox(tmp_path, command, outputs=("made",))
     log = (tmp_path / ".gpulane/tasks/0.1.out").read_bytes()
-    assert log.startswith(b"gpulane: the start") and log.endswith(b"last\n") and len(log) < 2**20
-    assert (code, task.state, task.has_outputs) == (0, "succeeded", True)
+    assert log.startswith(b"gpulane: the start") and log.endswith(b"last\n")
+    assert (code, task.state, carried(tmp_path)) == (0, "succeeded", {"made"})
 
 
-@pytest.mark.parametrize(("storage", "state"), [("no", "failed"), ("yes", "succeeded")])
-def test_outputs_that_are_too_big_need_grid_storage(tmp_path, storage, state):
-    options = {"max_sandbox": "1MiB", "grid_storage": storage}
-    command = "head -c 2000000 /dev/urandom >big"
-    _, task = on_a_worker(tmp_path, options, command=command, outputs=("big",))
-    assert task.state == state
-    assert task.has_outputs == (tmp_path / ".gpulane/tasks/0.tar").exists() == (storage == "yes")
+def test_only_what_is_too_big_after_compression_is_left_and_it_is_named(tmp_path):
+    command = (
+        "zeros 'a result' 9000; mkdir many; for n in $(seq 150); do zeros many/$n 10; done; "
+        "zeros table 5000; noise small 300; noise checkpoint 2000; seq 200000"
+    )
+    code, task = in_a_small_sandbox(tmp_path, command, outputs=("a result", "many", "absent"))
+    assert {"a result", "many/150", "table", "small"} < carried(tmp_path)
+    assert (code, task.state, task.other_files.count) == (0, "succeeded", 2)
+    assert task.reason == (
+        "the output absent was not made; files were left behind for lack of room: checkpoint"
+    )
+    assert (tmp_path / ".gpulane/tasks/0.1.out").read_text().startswith("1\n2\n")
 
 
-def test_grid_files_are_in_the_task_s_folder(tmp_path):
+def test_outputs_that_are_too_big_fail_the_task_and_cost_it_nothing_else(tmp_path):
+    command = "noise big 2000; noise other 500; echo said"
+    code, task = in_a_small_sandbox(tmp_path, command, outputs=("big",))
+    assert (code, task.state, carried(tmp_path)) == (125, "failed", {"other"})
+    assert task.reason == "outputs were left behind for lack of room: big"
+    assert (tmp_path / ".gpulane/tasks/0.1.out").read_text() == "said\n"
+
+
+def test_with_grid_storage_nothing_is_left(tmp_path):
+    options = {"max_sandbox": "1MiB", "grid_storage": "yes"}
+    _, task = on_a_worker(tmp_path, options, command="head -c 2000000 /dev/urandom >big")
+    assert (task.state, carried(tmp_path)) == ("succeeded", {"big"})
+
+
+def test_in_a_pack_all_outputs_go_first_and_the_rest_is_shared(tmp_path):
+    command = (
+        'for n in 1 2 3 4; do noise "extra$n" 100; done; '
+        '[ "$GPULANE_TASK" = 2 ] && noise made 500 || noise made 1'
+    )
+    _, *tasks = in_a_small_sandbox(tmp_path, command, outputs=("made",), array=3, pack=3)
+    for task in tasks:
+        assert task.state == "succeeded" and "left behind" in task.reason
+        assert "made" in (files := carried(tmp_path, task.index)) and len(files) in (2, 3)
+
+
+def test_a_retry_finds_its_own_files_and_returns_no_other_task_s(tmp_path):
+    for task in (5, 6):
+        (tmp_path / "state").write_text(f"of {task}")
+        (tmp_path / sandbox.FOLDER).mkdir(exist_ok=True)
+        with tarfile.open(tmp_path / sandbox.FOLDER / f"{task}.tar", "w") as archive:
+            archive.add(tmp_path / "state", "state")
+            archive.addfile(tarfile.TarInfo(".gpulane-wrote"))
+    on_a_worker(tmp_path, again=((5, 2), (6, 2)), array=9, command="cat state")
+    assert (tmp_path / ".gpulane/tasks/5.2.out").read_text() == "of 5"
+    assert (carried(tmp_path, 5), carried(tmp_path, 6)) == ({"state"}, set())
+
+
+@given(st.lists(st.integers(0, 12), min_size=1, max_size=20), st.integers(-5, 20))
+def test_the_tasks_of_a_retry_share_a_sandbox_only_if_their_files_fit(sizes, room):
+    run = Run(id="7", token="abc", job=Job(array=len(sizes)))
+    parts = sandbox.split_by_size(run, 4, dict(enumerate(sizes)), room)
+    assert [unit for part in parts for unit in part.units] == list(range(len(sizes)))
+    for part in parts:
+        size = sum(sizes[unit] for unit in part.units)
+        assert part.count <= 4 and (part.count == 1 or size <= max(room, 0))
+
+
+def test_grid_files_reach_the_task_and_dirac_s_folder(tmp_path):
     (tmp_path / "delivered").write_text("data")
-    native = {"dirac": ('OutputData = {"result"}',)}
-    keys = {"command": "cp delivered result; : >x", "outputs": ("x",), "array": 9}
+    native = {"dirac": ('OutputData = {"made/result"}',)}
+    keys = {"command": "mkdir made; cp delivered made/result; : >x", "outputs": ("x",), "array": 9}
     _, task = on_a_worker(tmp_path, again=((5, 2),), native=native, **keys)
-    assert (task.index, task.state) == (5, "succeeded")
-    assert (tmp_path / "result").read_text() == "data"
+    assert (task.index, task.state, carried(tmp_path, 5)) == (5, "succeeded", {"x", "made/result"})
+    assert (tmp_path / "made/result").read_text() == "data"

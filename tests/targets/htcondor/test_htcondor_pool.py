@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import signal
+import subprocess
 
 import pytest
 
@@ -71,14 +72,109 @@ def test_a_reused_claim_is_narrowed_to_the_card_that_fits(user, go):
     assert len(uuid) == 40 and uuid[:12] in assigned
 
 
-def test_an_eviction_is_a_new_attempt_and_keeps_the_logs(user):
-    script = 'echo "try $GPULANE_ATTEMPT"; [ "$GPULANE_ATTEMPT" = 2 ] || sleep 600; echo x >made'
+def test_an_eviction_is_a_new_attempt_with_the_folder_and_the_whole_log(user):
+    script = (
+        'echo "$GPULANE_ATTEMPT" >>made; [ "$GPULANE_ATTEMPT" != 4 ] || exit 0\n'
+        "trap 'seq 50000; exit 1' TERM; echo \"try $GPULANE_ATTEMPT\"; sleep 600 & wait"
+    )
     job = user.submit("--output", "made", "-c", script)
-    until(lambda: any("try 1" in path.read_text() for path in streams(user, job)), "its start")
-    condor(user, "vacate_job", cluster(user, job))
+    for attempt in (1, 2, 3):
+        said = f"try {attempt}"
+        until(lambda: any(said in path.read_text() for path in streams(user, job)), said)  # noqa: B023
+        if attempt == 3:
+            condor(user, "hold", cluster(user, job))
+            until(lambda: user.status(job)["reason"], "the hold")
+            assert [file["size"] for file in user.json("files", job)] == [len("1\n2\n3\n")]
+            sizes = [path.stat().st_size for path in folder_of(user, job).glob("units/*/*.tar")]
+            assert sum(map(bool, sizes)) == 2
+        condor(user, "release" if attempt == 3 else "vacate_job", cluster(user, job))
     user.gpulane("wait", job)
-    assert user.gpulane("logs", job).stdout == "try 1\ntry 2\n"
-    assert user.read("made") == "x\n"
+    burst = "".join(f"{number}\n" for number in range(1, 50001))
+    logs = user.gpulane("logs", job)
+    assert logs.stdout == "".join(f"try {attempt}\n{burst}" for attempt in (1, 2, 3))
+    assert "incomplete" not in logs.stderr
+    assert user.read("made") == "1\n2\n3\n4\n"
+    assert not list(folder_of(user, job).glob("**/*.tar"))
+
+
+def test_a_killed_pack_repeats_no_finished_task_and_names_the_files_that_died(user):
+    script = (
+        'echo "ran $GPULANE_TASK.$GPULANE_ATTEMPT"; echo "$GPULANE_TASK" >made\n'
+        "case $GPULANE_TASK.$GPULANE_ATTEMPT in\n"
+        "0.*) head -c 3000000 /dev/urandom >small; cksum <small >made ;;\n"
+        "1.1) head -c 9000000 /dev/zero >large ;; 2.1) sleep 600 ;; esac"
+    )
+    job = user.submit("--array", "3", "--pack", "3", "--output", "made", "-c", script)
+    follower = user.submit("--after", job, "--", "true")
+    user.until_output(job, "ran 2.1")
+    assert [task["state"] for task in user.status(job)["tasks"]][:2] == ["succeeded", "running"]
+    condor(user, "vacate_job", "-fast", cluster(user, job))
+    user.gpulane("wait", job, code=None)
+    tasks, logs = user.status(job)["tasks"], user.gpulane("logs", job)
+    assert [task["state"] for task in tasks] == ["succeeded", "lost", "succeeded"]
+    assert "its files were lost" in tasks[1]["reason"]
+    assert logs.stdout == "ran 0.1\nran 1.1\nran 2.1\nran 2.2\n" and "incomplete" in logs.stderr
+    user.gpulane("fetch", job, "--all", code=None)
+    small = (user.folder / f"gpulane-out/{job}/0/small").read_bytes()
+    cksum = subprocess.run(["cksum"], input=small, capture_output=True).stdout.decode()
+    assert user.read(f"gpulane-out/{job}/0/made") == cksum
+    user.gpulane("wait", follower, code=130)
+    assert user.status(follower)["tasks"][0]["started"] is None
+
+
+def test_a_follower_gets_the_outputs_that_a_killed_pack_had_streamed(user, go):
+    script = 'echo "$GPULANE_TASK.$GPULANE_ATTEMPT" | tee made; ! grep -q 1.1 made || sleep 600'
+    first = user.submit("--array", "2", "--pack", "2", "--output", "made", "-c", script)
+    taken = f"gpulane-out/{first}"
+    user.submit("--after", first, "--data", taken, "-c", f"cat {taken}/*/made >{go}")
+    user.until_output(first, "1.1")
+    condor(user, "vacate_job", "-fast", cluster(user, first))
+    until(lambda: not condor(user, "q", "-af", "ClusterId"), "both jobs to end")
+    assert go.read_text() == "0.1\n1.2\n"
+
+
+def test_a_cancelled_pack_keeps_all_files_and_a_retry_gets_them(remote):
+    script = (
+        'echo "$GPULANE_ATTEMPT" >>made; case $GPULANE_TASK.$GPULANE_ATTEMPT in\n'
+        "0.*) head -c 9000000 /dev/zero >large ;;\n"
+        "1.1) trap '' TERM; echo stubborn; sleep 600 ;; esac"
+    )
+    flags = ["--array", "3", "--pack", "3", "--output", "made", "--time", "10m", "--grace", "1s"]
+    job = remote.submit(*flags, "-c", script)
+    remote.until_output(job, "stubborn")
+    remote.gpulane("cancel", job)
+    states = [task["state"] for task in remote.status(job)["tasks"]]
+    assert states == ["succeeded", "cancelled", "cancelled"]
+    kept = {(file["task"], file["path"]) for file in remote.json("files", job)}
+    assert kept == {(0, "made"), (0, "large"), (1, "made")}
+    remote.gpulane("retry", job)
+    remote.gpulane("wait", job)
+    made = [remote.read(f"gpulane-out/{job}/{task}/made") for task in range(3)]
+    assert made == ["1\n", "1\n2\n", "2\n"]
+
+
+def test_outputs_go_first_where_the_site_limits_what_comes_home(user):
+    script = "echo 1 >made; head -c 3000000 /dev/zero >large"
+    user.gpulane("run", *native("max_transfer_output_mb = 2"), "--output", "made", "-c", script)
+    assert user.read("made") == "1\n"
+    assert "large" in user.status("last")["tasks"][0]["reason"]
+
+
+def test_a_follower_gets_the_outputs_with_no_client_and_again_when_retried(remote, go):
+    remote.write("model", "stale\n")
+    first = remote.submit("--output", "model", "-c", f"{waiting_for(go)}; echo fresh >model")
+    taking = ["--after", first, "--input", "model", "-c"]
+    job = remote.submit(*taking, f'cat model; : >{go}.ran; [ "$GPULANE_ATTEMPT" = 2 ]')
+    go.touch()
+    until(go.with_suffix(".ran").exists, "the follower")
+    remote.gpulane("wait", job, code=1)
+    remote.gpulane("retry", job)
+    late = remote.submit(*taking, "cat model")
+    remote.gpulane("wait", job, late)
+    assert remote.gpulane("logs", job).stdout == "fresh\nfresh\n"
+    assert remote.gpulane("logs", late).stdout == "fresh\n"
+    assert remote.read("model") == "stale\n"
+    remote.gpulane("clean", "--force")
 
 
 def test_an_evicted_pack_goes_on_from_the_task_that_it_was_at(user, go):
@@ -179,6 +275,30 @@ def test_a_job_and_its_gate_leave_the_queue_together(user):
     until(lambda: condor(user, "q", "-af", "ClusterId").split() == [cluster(user, first)])
 
 
+def test_a_job_that_has_been_given_our_cluster_s_id_is_left_alone(user):
+    first = user.submit(*native("hold = true"), "--", "true")
+    job = user.submit("--after", first, "--", "true")
+    reused = cluster(user, job)
+    condor(user, "qedit", reused, "GpulaneJob", '"another.1"')
+    user.gpulane("cancel", job)
+    user.gpulane("cancel", first)
+    until(lambda: condor(user, "q", "-af", "ClusterId", "JobStatus").split() == [reused, "1"])
+    condor(user, "rm", reused)
+
+
+def test_an_array_above_the_user_s_limit_is_refused_whole(user):
+    limit = "/etc/condor/config.d/99-limit"
+    user.bed.admin(f"echo MAX_JOBS_PER_OWNER = 2 >{limit}; condor_reconfig -daemon schedd")
+    try:
+        asked = ("-schedd", "MAX_JOBS_PER_OWNER")
+        until(lambda: condor(user, "config_val", *asked) == "2\n", "the limit")
+        refusal = user.gpulane("submit", "--array", "3", "--", "true", code=2).stderr
+    finally:
+        user.bed.admin(f"rm {limit}; condor_reconfig -daemon schedd")
+    assert "MAX_JOBS_PER_OWNER" in refusal and "--pack 2" in refusal
+    assert user.json("status") == [] and condor(user, "q", "-af", "ClusterId") == ""
+
+
 def test_native_lines_add_to_ours(user):
     user.write("extra.txt", "sent by HTCondor\n")
     lines = native(
@@ -192,6 +312,7 @@ def test_native_lines_add_to_ours(user):
     assert done.stdout.startswith("sent by HTCondor\nNVIDIA A100")
     assert "'priorty = 3' was unused" in done.stderr
     assert user.status("last")["tasks"][0]["host"] == "gpu1"
+    assert user.json("files", "last") == []
     until(lambda: "Job terminated" in user.read("own.log"))
 
 
@@ -259,8 +380,10 @@ def test_over_ssh_files_logs_and_retries_travel(remote):
     logs = remote.gpulane("logs", job, "--task", "1", text=False).stdout
     assert hashlib.sha256(logs).digest() == hashlib.sha256(data * 2).digest()
     assert (remote.folder / f"gpulane-out/{job}/1/copy").read_bytes() == data
+    folder = remote.bed.pool.remote_home / ".gpulane/jobs" / folder_of(remote, job).name
+    assert folder.exists() and not list(folder.glob("**/*.tar"))
     remote.gpulane("clean")
-    assert not list(remote.bed.pool.remote_home.glob(".gpulane/jobs/*"))
+    assert not folder.exists()
 
 
 def test_over_ssh_a_shell_gets_a_gpu(remote):

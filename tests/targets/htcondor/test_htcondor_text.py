@@ -13,8 +13,12 @@ from gpulane.errors import Refused
 from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job, Mount
 from gpulane.job.task import Task
+from gpulane.launch.record import latest_attempts
 from gpulane.launch.site import Run
-from gpulane.targets.htcondor import events, images, machines, request, streams, tails
+from gpulane.store.jobs import Store
+from gpulane.store.stored import TargetEntry
+from gpulane.targets.htcondor import arrivals, events, images, machines, request, streams, tails
+from gpulane.targets.htcondor.target import HTCondorTarget
 
 HEAD = "(012.00{}.000) 2026-01-01 10:00:00"
 EVENTS = {
@@ -172,7 +176,9 @@ def test_what_htcondor_s_containers_lack_goes_to_the_launcher_or_is_refused(keys
 @pytest.mark.parametrize(("library", "code"), [("libcuda.so.1", 0), ("libother.so", 125)])
 def test_a_container_that_was_given_no_driver_fails_before_the_command(tmp_path, library, code):
     run = run_of(image="ubuntu:24.04", command="echo began")
-    script = request.launch_script(run, None, images.container(run, None, pool_runs_them=True))
+    script = request.launch_script(
+        run, None, images.container(run, None, pool_runs_them=True), machines.Settings()
+    )
     (tmp_path / "launch.sh").write_text(script)
     (tmp_path / library).touch()
     node = {"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "0", "LD_LIBRARY_PATH": f"/a:{tmp_path}"}
@@ -182,18 +188,47 @@ def test_a_container_that_was_given_no_driver_fails_before_the_command(tmp_path,
     assert (done.returncode, b"began" in done.stdout) == (code, code == 0)
 
 
-def test_a_result_counts_only_once_its_outputs_are_home():
-    record = "0 1 start 5 a\n0 1 outputs \n0 1 exit 0 6\n1 1 start 6 a\n1 1 exit 3 7\n"
+def finished(task, *more):
+    notes = ["start 5 a", "carried 9", "outputs 1", "exit 0 6", *more]
+    return "".join(f"{task} 1 {note}\n" for note in notes)
 
-    def results(phase, has_outputs):
-        return re.findall(
-            r"exit \d|outputs", streams.reliable(record, phase, has_outputs=has_outputs)
-        )
 
-    assert results("ended", True) == ["outputs", "exit 0", "exit 3"]
-    assert results("running", True) == []
-    assert results("removed", True) == ["exit 3"]
-    assert results("running", False) == ["outputs", "exit 0"]
+@pytest.mark.parametrize(
+    ("starts", "home", "is_over", "exits", "without_files"),
+    [
+        ([finished(0) + finished(1)], [], False, [], []),
+        ([finished(0, "piece 4", "piece 2", "sent 6") + finished(1)], [], False, [0], []),
+        ([finished(0, "piece 4", "piece 4", "sent 6") + finished(1)], [], False, [], []),
+        ([finished(0) + finished(1)], [0, 1], False, [0], []),
+        ([finished(0) + finished(1)], [0], True, [0, 1], [1]),
+        ([finished(0), "1 2 start 7 a\n"], [], False, [0], [0]),
+        ([finished(0) + "1 1 start 7 a\n"], [0], True, [0], [1]),
+        (["0 1 start 7 a\n0 1 carried 9\n0 1 stopped 143 8\n"], [0], True, [], []),
+    ],
+)
+def test_a_result_counts_only_once_its_files_are_home(starts, home, is_over, exits, without_files):
+    arrived = {(task, 1) for task in home}
+    checked = arrivals.check(starts, arrived, is_pack=True, is_over=is_over, has_ended=False)
+    attempts = latest_attempts(checked.record).values()
+    assert [attempt.task for attempt in attempts if attempt.exit_code == 0] == exits
+    assert [task for task, _ in checked.without_files] == without_files
+    assert not any(one.has_outputs for one in attempts if one.task in without_files)
+
+
+def test_a_pack_of_the_last_release_has_its_outputs_once_it_has_ended():
+    record = "0 1 start 5 a\n0 1 outputs \n0 1 exit 0 6\n"
+    starts = [record, record + "1 2 start 7 a\n1 2 exit 3 8\n"]
+    live = arrivals.check(starts, set(), is_pack=True, is_over=False, has_ended=False)
+    ended = arrivals.check(starts, set(), is_pack=True, is_over=True, has_ended=True)
+    assert "exit" not in live.record and not live.without_files
+    assert ended.record == "".join(starts) and not ended.without_files
+
+
+def test_two_jobs_that_had_one_cluster_id_keep_their_own_events(tmp_path):
+    target = HTCondorTarget(TargetEntry(name="pool", scheduler="htcondor"), Store(str(tmp_path)))
+    logs = f"log of old.1\n{log_of((0, 'start'))}log of new.1\n{log_of((1, 'end'))}"
+    seen = {(line.token, line.phase) for line in target.parse_queue(f"12 new.1\n{logs}")}
+    assert seen == {("new", "pending"), ("new", "ended")}
 
 
 def test_each_start_of_a_later_round_is_found():

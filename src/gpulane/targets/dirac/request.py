@@ -10,8 +10,10 @@ from gpulane.errors import Refused
 from gpulane.job.model import PLACEHOLDER, Job
 from gpulane.launch import image
 from gpulane.launch.script import launcher
+from gpulane.launch.shell import text_beside
 from gpulane.launch.site import Run, Site
 from gpulane.targets.batch.model import Part
+from gpulane.targets.dirac import sandbox
 from gpulane.targets.dirac.settings import Settings
 from gpulane.targets.dirac.write import (
     CPU_POWER,
@@ -36,43 +38,14 @@ _TAKEN = {
 }
 _OF_GRID_FILES = ("InputSandbox", "InputData", "OutputData")
 _GPU_TAG = re.compile(r"(?<!no)(?<!non)gpu", re.IGNORECASE)
-# The logs are files, since DIRAC mangles binary output and drops an unfinished last line.
-_PROLOGUE = """\
-mkdir -p "$_gl_dir/tasks" "$_gl_dir/records" "$_gl_dir/work"
-for _gl_file in inputs.tar secrets.sh; do [ ! -e $_gl_file ] || mv $_gl_file "$_gl_dir"; done"""
-_EPILOGUE = '[ "$_gl_status" -ne 222 ] || _gl_status=1  # DIRAC would run the job again'
-# With nowhere to put a sandbox that is too big, DIRAC drops it and runs the job again.
-_FIT_THE_SANDBOX = r"""
-cd "$_gl_dir/tasks" || return
-_gl_fits() {
-    for _gl_packer in cat "$(command -v bzip2 || echo gzip)"; do
-        _gl_size=$(tar -cf - . | "$_gl_packer" | head -c "$_gl_most" | wc -c)
-        [ "$_gl_size" -ge "$_gl_most" ] || return 0
-    done 2>/dev/null
-    return 1
-}
-_gl_fits && return
-set -- *.out *.err
-_gl_share=$((_gl_most / 2 / $#))
-for _gl_file do
-    [ "$(wc -c <"$_gl_file")" -gt "$_gl_share" ] || continue
-    echo "gpulane: the start of this log didn't fit in DIRAC's sandbox" >cut
-    tail -c "$_gl_share" "$_gl_file" >>cut && mv -f cut "$_gl_file"
-done
-_gl_fits && return
-rm -f ./*.tar
-_gl_status=125 _gl_said="its outputs are too big for the sandbox, and the target has no grid_storage"
-sed "s/^\([0-9]* [0-9]*\) outputs .*/\1 error $_gl_said/" "$_gl_record" >cut && mv -f cut "$_gl_record"
-"""  # noqa: E501
+_EPILOGUE = """\
+chmod -R u+w "$_gl_dir/data" 2>/dev/null  # or DIRAC can't remove its folder
+[ "$_gl_status" -ne 222 ] || _gl_status=1  # DIRAC would run the job again"""
 
 
 def group(run: Run) -> str:
     """Tells this round's jobs from all others on the server."""
     return f"gpulane-{run.token}.{run.round}"
-
-
-def sandbox(run: Run) -> list[str]:
-    return ["launch.sh", *["inputs.tar"] * run.has_inputs, *["secrets.sh"] * run.has_secrets]
 
 
 def check(job: Job, settings: Settings) -> Iterator[str]:
@@ -89,27 +62,27 @@ def check(job: Job, settings: Settings) -> Iterator[str]:
         raise Refused(f"dirac can't honour 'pack' beside {min(names)}, which is for one task")
     if job.outputs and not settings.has_grid_storage:
         yield (
-            f"'outputs' on dirac: above {settings.max_sandbox_mib} MiB they are dropped and the "
-            "task fails, unless the target has 'grid_storage'"
+            f"'outputs' on dirac: above {settings.max_sandbox_mib} MiB they are left behind and "
+            "the task fails, unless the target has 'grid_storage'"
         )
     if job.time_s and cpu_time(job.time_s) < job.time_s * CPU_POWER:
         yield "'time' is above DIRAC's usual cap on CPUTime, so the queue may end the job sooner"
 
 
 def launch_script(run: Run, settings: Settings, workdir: str | None) -> str:
-    prologue = _PROLOGUE
-    if _native(run.job).keys() & set(_OF_GRID_FILES):
-        # DIRAC delivers and collects grid files in its own folder, so that becomes the task's.
-        tasks = " ".join(str(task) for task, _ in run.again)
-        task = f'$(set -- {tasks}; shift "$_gl_unit"; echo "$1")' if tasks else "$_gl_unit"
-        prologue += f'\nln -s "$PWD" "$_gl_dir/work/{task}"'
+    """The logs are files, since DIRAC mangles binary output and drops an unfinished last line."""
+    functions = text_beside(__file__, "worker.sh")
+    has_grid_files = bool(_native(run.job).keys() & set(_OF_GRID_FILES))
     own = [settings.apptainer] if settings.apptainer else []
-    fitting = f"\n_gl_most={(settings.max_sandbox_mib << 20) * 98 // 100}{_FIT_THE_SANDBOX}"
+    most = "''" if settings.has_grid_storage else sandbox.usable_bytes(settings.max_sandbox_mib)
     site = Site(
         folder='"$PWD/.gpulane"',
         workdir=workdir and quote(workdir),
-        prologue=prologue,
-        epilogue=_EPILOGUE + ("" if settings.has_grid_storage else fitting),
+        carries=True,
+        arrange="_gl_link_grid_files_in" if has_grid_files else "",
+        collect="_gl_link_grid_files_out" if has_grid_files else "",
+        prologue=f"{functions}_gl_receive {sandbox.FOLDER}\n_gl_relay_a_kill",
+        epilogue=f"_gl_fit_the_sandbox {most}\n{_EPILOGUE}",
         runtimes=(*own, "apptainer", "singularity", CVMFS_APPTAINER, "podman", "docker"),
     )
     return launcher(run, site)
@@ -123,7 +96,7 @@ def jdl(run: Run, part: Part, settings: Settings) -> str:
         f'JobGroup = "{group(run)}"',
         'Executable = "launch.sh"',
         f'Arguments = "{"%s" if part.count > 1 else part.first}"',
-        f"InputSandbox = {jdl_list(sandbox(run))}",
+        f"InputSandbox = {jdl_list(sandbox.names(run, part))}",
         'StdOutput = ".gpulane.out"',
         'StdError = ".gpulane.err"',
         'OutputSandbox = {".gpulane/tasks/*", ".gpulane/records/*"}',

@@ -20,8 +20,10 @@ OPTIONS = {
     "max_parametric": "The server's MaxParametricJobs (default: 20)",
     "max_sandbox": "The server's MaxSandboxSizeMiB, as a size (default: 10MiB)",
     "grid_storage": "yes if your VO has grid storage for results above that size (default: no)",
+    "allow_pass_env": "yes to accept that the server keeps the values of pass_env (default: no)",
 }
 _NAME = r"[\w.:+-]+"
+_YES_OR_NO = "(?i)yes|no|true|false"
 
 
 class Settings(Struct, frozen=True, kw_only=True):
@@ -58,6 +60,7 @@ def read(options: Mapping[str, str]) -> Settings:
     def listed(key: str, item: str) -> tuple[str, ...]:
         return tuple(re.findall(item, matching(key, rf"({item}(, *{item})*)?", "")))
 
+    matching("allow_pass_env", _YES_OR_NO, "no")
     mapping = dict(pair.split("=") for pair in listed("tag_map", rf"\w[\w. -]*={_NAME}"))
     sizes = [key for key in mapping if re.fullmatch(r"[\d.]+ ?[GM]i?B", key, re.IGNORECASE)]
     counts = [key for key in mapping if key.isdecimal() and len(key) < 3]  # 4090 is a model
@@ -71,7 +74,7 @@ def read(options: Mapping[str, str]) -> Settings:
         apptainer=matching("apptainer", r"(/\S*/(apptainer|singularity))?", "") or None,
         max_parametric=int(matching("max_parametric", r"[1-9]\d{0,5}", "20")),
         max_sandbox_mib=parse_size(options.get("max_sandbox", "10MiB")),
-        has_grid_storage=matching("grid_storage", "(?i)yes|no|true|false", "no")[0] in "yYtT",
+        has_grid_storage=matching("grid_storage", _YES_OR_NO, "no")[0] in "yYtT",
     )
 
 

@@ -1,43 +1,16 @@
-"""Ask after jobs and collect their sandboxes. DIRAC's commands print their errors as output."""
+"""Ask after jobs and collect their sandboxes."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
-from shlex import quote
+from collections.abc import Collection, Iterator, Sequence
+from shlex import join, quote
 
-from gpulane.targets.batch.model import Phase, Seen
+from gpulane.job.task import Task
+from gpulane.launch.shell import text_beside
+from gpulane.targets.batch.model import Phase, Seen, Tracking
 
-# Arguments: the job's folder, then ids. A sandbox's files go where a launcher on a shared disk
-# would have put them, the record last. A file named for the id says that it is all there.
-_COLLECT = """\
-collect() (
-    cd "$1" 2>/dev/null && shift || exit 0
-    ids=$(for id do [ -e "records/.$id" ] || echo "$id"; done)
-    [ -n "$ids" ] || exit 0
-    # DIRAC passes over, in silence, a job whose folder is there already.
-    draft=$(mktemp -d "$PWD/.sandboxes.XXXXXX") || exit
-    trap 'rm -rf "$draft"' EXIT
-    echo "$ids" | PYTHONUNBUFFERED=1 xargs dirac-wms-job-get-output -D "$draft" 2>&1 |
-        tee "$draft/said"
-    for id in $ids; do
-        grep -qF "retrieved in $draft/$id/" "$draft/said" || continue
-        bring tasks -name '[0-9]*.out' -o -name '[0-9]*.err' -o -name '[0-9]*.tar' &&
-            bring records -name '[0-9]*.*[0-9]' && : >"records/.$id" || exit
-    done
-)
-bring() {
-    folder=$1; shift
-    find "$draft/$id" -maxdepth 1 -type f \\( "$@" \\) -exec sh -c 'mv -f "$@" "$0"' "$folder" {} +
-}
-"""
-_QUERY = """\
-states=$(echo {ids} | xargs dirac-wms-job-status 2>&1) || {{ echo "$states" >&2; exit 1; }}
-echo "$states"
-ended=" $(echo "$states" |
-    awk -F '[= ]' '/ Status=(Done|Completed|Failed);/ {{ printf "%s ", $2 }}')"
-among_ended() {{ for id do case $ended in *" $id "*) echo "$id" ;; esac; done; }}
-"""
+STOPPING = "DIRAC has stopped it, and its sandbox has yet to come back"
 _LIVE: dict[str, tuple[Phase, str | None]] = {
     "Waiting": ("pending", "no pilot has asked for it yet"),
     "Running": ("running", None),
@@ -51,21 +24,55 @@ _FAILURES: dict[str, Phase] = {
 }
 
 
-def query_script(jobs: Sequence[tuple[str, Sequence[str]]]) -> str:
-    """`jobs` has each job's folder and ids. Those that have ended are collected too."""
-    if not (every := [id for _, ids in jobs for id in ids]):
+def query_script(jobs: Sequence[Tracking], awaited: Collection[str]) -> str:
+    """Prints the states of these jobs, and collects the sandboxes of those that have ended.
+
+    A killed job has a sandbox only if it was running. `awaited` has the ids of those that were.
+    """
+    if not (jobs := [job for job in jobs if job.open_ids]):
         return ":"
-    calls = (f"collect {quote(path)} $(among_ended {' '.join(ids)}) || exit" for path, ids in jobs)
-    return _COLLECT + _QUERY.format(ids=" ".join(every)) + "\n".join(calls)
+    every = [id for job in jobs for id in job.ids]
+    is_shared = len(set(every)) < len(every)  # two jobs have had the same id
+    by_group = "" if is_shared else " ".join(f"-g {job.extra['group']}" for job in jobs)
+    return _script(
+        ["await", *awaited],
+        ["query", by_group, *dict.fromkeys(id for job in jobs for id in job.open_ids)],
+        *(["follow", job.folder, job.token, job.extra["group"], *job.open_ids] for job in jobs),
+    )
 
 
-def collecting_script(folder: str, ids: Sequence[str]) -> str:
-    return f"{_COLLECT}collect {quote(folder)} {' '.join(ids)}"
+def members_script(job: Tracking) -> str:
+    return _script(["members", job.extra["group"]])
 
 
-def parse(output: str) -> Iterator[Seen]:
-    """A job that the server doesn't know has no line."""
+def collecting_script(job: Tracking, ids: Sequence[str]) -> str:
+    """Collects these jobs' sandboxes, and prints the ids of those that have none."""
+    return _script(["collect_late", job.folder, job.extra["group"], *ids])
+
+
+def closing_script(folder: str, unreturned: Sequence[Task]) -> str:
+    """Ends a round before the next: its ids may come again, and no sandbox of it is read later."""
+    said = "gpulane: DIRAC returned no log and no files of this attempt"
+    return "\n".join(
+        [
+            f"cd {quote(folder)} && find records -name '.[0-9]*' -exec rm -f {{}} + || exit",
+            *(f"echo {quote(said)} >tasks/{task.index}.{task.attempt}.err" for task in unreturned),
+        ]
+    )
+
+
+def _script(*calls: Sequence[str]) -> str:
+    return text_beside(__file__, "status.sh") + "\n".join(map(join, calls))
+
+
+def parse(output: str, awaited: Collection[str] = ()) -> Iterator[Seen]:
+    """A job that the server doesn't know has no line.
+
+    DIRAC reports a kill before the job's sandbox is there, so one in `awaited` runs until it is.
+    """
     errors = dict(re.findall(r"^ERROR (\d+): *(.*)", output, re.MULTILINE))
+    owners = re.findall(r"^own (\w+) (.*)", output, re.MULTILINE)
+    tokens = {id: token for token, ids in owners for id in ids.split()}
     for id, rest in re.findall(r"^JobID=(\d+) (.*)", output, re.MULTILINE):
         fields = dict(re.findall(r"(\w+)=(.*?);(?: |$)", rest))
         phase, reason = _phase(fields.get("Status", ""), fields.get("MinorStatus", ""))
@@ -73,7 +80,9 @@ def parse(output: str) -> Iterator[Seen]:
             is_gone = "No Output sandbox" in errors[id]
             phase = "ended" if is_gone else "running"
             reason = f"it has ended, but its results can't be fetched: {errors[id]}"
-        yield Seen(id=id, phase=phase, reason=reason)
+        elif id in errors and id in awaited:
+            phase, reason = "running", STOPPING
+        yield Seen(id=id, phase=phase, reason=reason, token=tokens.get(id, ""))
 
 
 def _phase(status: str, detail: str) -> tuple[Phase, str | None]:

@@ -97,6 +97,7 @@ def unescaped(arguments: str) -> str | None:
 
 
 def write(writing: Writing) -> str:
+    writing.take_data_as_inputs()
     job = writing.job
     writing.can_say(_CAN_SAY)
     names = [writing.streams.stdout or "std.out", writing.streams.stderr or "std.err"]

@@ -22,12 +22,12 @@ _TALLIES = {
 }
 
 
-def script(cluster: str) -> str:
-    """HTCondor's analysis of the cluster's first idle job, which stands for the others."""
-    idle = f"ClusterId == {cluster} && JobStatus == 1"
+def script(label: str) -> str:
+    """HTCondor's analysis of the first idle job with this label, which stands for the others."""
+    idle = f'GpulaneJob == "{label}" && JobStatus == 1'
     return (
-        f"first=$(condor_q -constraint '{idle}' -limit 1 -af ProcId) || exit\n"
-        f'[ -z "$first" ] || condor_q -better-analyze {cluster}.$first'
+        f"first=$(condor_q -constraint '{idle}' -limit 1 -af ClusterId ProcId) || exit\n"
+        '[ -z "$first" ] || condor_q -better-analyze "${first% *}.${first#* }"'
     )
 
 

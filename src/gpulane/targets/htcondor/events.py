@@ -34,6 +34,10 @@ class Unit(Struct):
     reason: str | None = None
     fault: tuple[Phase, str] | None = None  # what keeps it from running, should it be given up
 
+    @property
+    def is_over(self) -> bool:
+        return self.phase not in ("pending", "running")
+
     def take(self, code: int, lines: list[str]) -> None:
         said = re.sub(r" \(by user .*\)$", "", lines[0]) if lines else "no reason was given"
         if code == _EXECUTED:
@@ -71,7 +75,7 @@ def units(log: str) -> dict[tuple[str, int], Unit]:
             found[key] = Unit("removed")
         elif key[1] >= 0:
             unit = found.setdefault(key, Unit())
-            if unit.phase in ("pending", "running"):
+            if not unit.is_over:
                 unit.take(code, [line.strip() for line in event[4].splitlines()])
     return found
 
@@ -80,6 +84,6 @@ def seen(logged: dict[tuple[str, int], Unit], queued: set[str]) -> Iterator[Seen
     """Only a cluster that is still in the queue can have units that wait or run."""
     yield from (Seen(id=cluster, phase="pending") for cluster in queued)
     for (cluster, process), unit in sorted(logged.items()):
-        if cluster in queued or unit.phase not in ("pending", "running"):
+        if cluster in queued or unit.is_over:
             indices = None if process < 0 else (process,)
             yield Seen(id=cluster, indices=indices, phase=unit.phase, reason=unit.reason)

@@ -9,62 +9,48 @@ from __future__ import annotations
 from collections.abc import Sequence
 from shlex import quote
 
+from gpulane.launch import files
 from gpulane.launch.site import Run
+from gpulane.targets.htcondor import units
+from gpulane.targets.htcondor.scripts import part
 
 WAITING_LINES = ("MY.GpulaneReady = false", "requirements = MY.GpulaneReady")
-_SCRIPT = r"""#!/bin/sh
-# Lets the HTCondor cluster $1 start once the jobs that it follows have succeeded.
-follower=$1
-
-# A schedd that is down or busy is asked again, until the cluster is no longer there.
-insist() {
-    until "$@"; do
-        waiting=$(condor_q "$follower" -af ClusterId; echo "$?")
-        [ "$waiting" != 0 ] || exit 0
-        sleep 10
-    done
-}
-
-# Arguments: the job's id, its event log, its number of units.
-follow() {
-    pause=1
-    while :; do
-        left=$(awk -v left="$3" '
-            previous ~ /^005 / { if (/return value 0\)/) good[unit] = 1; else failed = 1 }
-            /^009 / { failed = 1 }
-            { previous = $0; unit = $2 }
-            END { for (unit in good) left--; print failed ? "failed" : left }' "$2")
-        case $left in
-            0) return ;;
-            failed | '')
-                insist condor_rm -reason "job $1, which it follows, did not succeed" "$follower"
-                exit 0 ;;
-        esac
-        sleep $((pause / 10 + 1))
-        [ "$pause" -ge 300 ] || pause=$((pause + 1))
-    done
-}
-"""
-_OPEN = 'insist condor_qedit "$follower" GpulaneReady true\ncondor_reschedule\nexit 0\n'
+_OPEN = "insist edit GpulaneReady true\ncondor_reschedule\nexit 0\n"
 
 
-def script(earlier: Sequence[tuple[Run, str]]) -> str:
+def script(follower: Run, earlier: Sequence[tuple[Run, str]]) -> str:
     """`earlier` has each job to follow, with the path of its event log."""
     calls = "".join(f"follow {run.id} {quote(log)} {run.units}\n" for run, log in earlier)
-    return f"{_SCRIPT}\n{calls}{_OPEN}"
+    if follower.follows:
+        calls += "take_outputs\n"
+    return f"#!/bin/sh\n{part('gate')}\n{calls}{_OPEN}"
 
 
-def submit_file(run: Run, script_name: str) -> str:
-    """The macro `follower` comes from the command line."""
+def gathering(run: Run, folder: str) -> str:
+    """The text of gather.sh, which packs the outputs that the job takes as followed.tar."""
+    lines = ["umask 077"]
+    for other in run.follows:
+        token = other.folder.rpartition("-")[2]
+        lines.append(f"(\n{units.receiving_all(other.folder, token)}\n) || exit")
+    lines += [
+        f"{files.gathering(run, quote(folder))} || exit",
+        'cd "$_gl_dir" && tar -cf followed.part -C followed . && mv followed.part followed.tar',
+    ]
+    return "".join(f"{line}\n" for line in lines)
+
+
+def submit_file(run: Run, script_name: str, label: str) -> str:
+    """`label` is that of the job that waits. The macro `follower` is its cluster."""
+    waiting = f'GpulaneJob == \\"{label}\\" && !GpulaneReady'
     lines = [
         "universe = scheduler",
         f"batch_name = gpulane-{run.id}-after",
         "executable = /bin/sh",
-        f"arguments = {script_name} $(follower)",
+        f"arguments = {script_name} {label}",
         "getenv = PATH, HOME, CONDOR_CONFIG, _CONDOR_*",
         "MY.GpulaneFollower = $(follower)",
         "# Without its gate the job would wait for ever, so it goes if the gate leaves first.",
-        'MY.OtherJobRemoveRequirements = "ClusterId == $(follower) && !GpulaneReady"',
+        f'MY.OtherJobRemoveRequirements = "{waiting}"',
         "on_exit_remove = ExitCode =?= 0",
         "queue",
     ]

@@ -23,8 +23,14 @@ ads=$(condor_status -long -constraint 'TotalGPUs > 0' && echo &&
 printf '%s\\n' "$ads" | grep -iE '^(({_PLAIN.replace(",", "|")}|{_OF_GPU_SLOTS}) = |$)'"""
 SETTINGS_SCRIPT = (
     "condor_config_val -dump "
-    "'^(JOB_DEFAULT_REQUEST|MAX_JOBS_PER_SUBMISSION|SCHEDD_ALLOW_LATE|SYSTEM_PERIODIC_RELEASE)'"
+    "'^(JOB_DEFAULT_REQUEST|MAX_JOBS_PER_|MAX_TRANSFER_OUTPUT|SCHEDD_ALLOW_LATE|"
+    "SYSTEM_PERIODIC_RELEASE)'"
 )
+# Prints each limit on jobs with the number that counts against it.
+ROOM_SCRIPT = """\
+count() { condor_q "$@" -af ProcId | wc -l; }
+echo "$(condor_config_val MAX_JOBS_PER_OWNER)" $(count -constraint "Owner == \\"$(id -un)\\"")
+echo "$(condor_config_val MAX_JOBS_SUBMITTED)" $(count -allusers)"""
 _TAKEN = ("Claimed", "Matched", "Preempting")
 # HTCondor's own defaults, before and since 25.2. They are no choice of the site's.
 _STOCK_MEMORY = re.compile(r"|.*ImageSize.*|128")
@@ -37,6 +43,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     """What the submit host's configuration means for a job."""
 
     most_at_once: int = 20_000
+    most_queued: int = 100_000  # of one user
+    most_output_mib: int | None = None  # that one start may send home
     makes_jobs_late: bool = True
     releases_holds: bool = False
     has_default_memory: bool = False
@@ -45,15 +53,24 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 def settings(output: str) -> Settings:
     values = _ad(output)
-    most = values.get("max_jobs_per_submission", "")
+    limits = {name: int(value) for name, value in values.items() if value.isdecimal()}
     releases = (value for name, value in values.items() if name.startswith("system_periodic"))
     return Settings(
-        most_at_once=int(most) if most.isdecimal() else Settings().most_at_once,
+        most_at_once=limits.get("max_jobs_per_submission", Settings().most_at_once),
+        most_queued=limits.get("max_jobs_per_owner", Settings().most_queued),
+        most_output_mib=limits.get("max_transfer_output_mb"),
         makes_jobs_late=values.get("schedd_allow_late_materialize", "").lower() != "false",
         releases_holds=any(value.lower() not in ("", "false") for value in releases),
         has_default_memory=not _STOCK_MEMORY.fullmatch(values.get("job_default_requestmemory", "")),
         has_default_disk=not _STOCK_DISK.fullmatch(values.get("job_default_requestdisk", "")),
     )
+
+
+def room(output: str, *, has_gate: bool) -> int:
+    """How many more jobs of an array the schedd would take."""
+    limits = re.findall(r"^(\d+) (\d+)$", output, re.MULTILINE)
+    free = min((int(most) - int(used) for most, used in limits), default=0)
+    return max(0, free - 1 if has_gate else free)
 
 
 def run_containers(output: str) -> bool:

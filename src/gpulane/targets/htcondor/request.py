@@ -13,13 +13,19 @@ from gpulane.errors import Refused
 from gpulane.job.model import Job
 from gpulane.launch.script import launcher
 from gpulane.launch.site import Run, Site
-from gpulane.targets.htcondor import gate, native, resuming, streams, tails
+from gpulane.targets.htcondor import gate, native, streams, tails, units
 from gpulane.targets.htcondor.events import DELIBERATE_HOLDS
 from gpulane.targets.htcondor.images import Container
 from gpulane.targets.htcondor.machines import Settings
 from gpulane.targets.htcondor.write import classad_string, escaped, require_gpus
+from gpulane.targets.transport.cache import archive_names
 
 _STARTS = "$$([NumJobStarts ?: 0])"  # filled in each time that the job is matched
+_MACHINE_VACATE_S = "(isInteger(TARGET.MachineMaxVacateTime) ? TARGET.MachineMaxVacateTime : 600)"
+_VACATE_S = f"$$([min({{MY.JobMaxVacateTime ?: {_MACHINE_VACATE_S}, {_MACHINE_VACATE_S}}})])"
+# What is sent lies on the node twice. DiskUsage is what an earlier start has needed.
+_SENT_MIB = "(TransferInputSizeMB + (MY.GpulaneFollowedMB ?: 0))"
+_DISK_KIB = f"max({{1024 * (1024 + 2 * {_SENT_MIB}), DiskUsage}})"
 _JOINS = {
     "requirements": " && ",
     "require_gpus": " && ",
@@ -31,7 +37,8 @@ _GPU_JOB_MEMORY_MIB = 2048
 _MOST_IDLE = 5000
 _RELEASE_PATIENCE_S = 1800
 _STARTS_OF_A_BAD_IMAGE = 3
-_OVERHEAD_S = 600  # for pulling an image and packing outputs
+_OVERHEAD_S = 600  # for pulling an image and sending a task's files home
+_BESIDE_ARCHIVES_BYTES = 2 * tails.TAIL_BYTES + (64 << 10)  # what else a start sends home
 # HTCondor gives a job neither PATH nor, at most sites, HOME.
 _PROLOGUE = 'export PATH HOME="${HOME:-$PWD}"\nmkdir -p "$_gl_dir/tasks"'
 # HTCondor only names the cards to Docker. Without NVIDIA's runtime the container has no driver.
@@ -48,7 +55,8 @@ _gl_has_driver ||
 _LINK_TRANSFERRED = """\
 for _gl_file in ../../*; do
     case ${_gl_file##*/} in
-        launch.sh | inputs.tar | secrets.sh | tasks | work | tmp | var_tmp | _condor_*) ;;
+        launch.sh | secrets.sh | inputs | data | followed | tasks | work | outgoing) ;;
+        tmp | var_tmp | _condor_*) ;;
         *) [ -e "${_gl_file##*/}" ] || ln -s "$_gl_file" . ;;
     esac
 done"""
@@ -63,11 +71,12 @@ def event_log(round: int) -> str:
     return f"events.{round}.log"
 
 
-def launch_script(run: Run, workdir: str | None, container: Container | None) -> str:
-    job = run.job
-    prologue = _PROLOGUE if run.interactive else f"{_PROLOGUE}\n{tails.prologue(run.round)}"
-    if resuming.is_needed(run):
-        prologue += f"\n{resuming.prologue(run)}"
+def launch_script(
+    run: Run, workdir: str | None, container: Container | None, settings: Settings
+) -> str:
+    job, prologue, arrange = run.job, _PROLOGUE, ""
+    if not run.interactive:
+        prologue += f"\n{tails.prologue(run.round)}\n{units.prologue(run)}"
     if container and container.by_htcondor:
         job = replace(job, image=None, runtime=None)
         prologue += f"\n{_REQUIRE_DRIVER}" * bool(job.gpus.count and job.hand_over)
@@ -79,16 +88,21 @@ def launch_script(run: Run, workdir: str | None, container: Container | None) ->
                 "native.htcondor's transfer_input_files would be out of the task's sight",
                 fix="Use the job's own 'inputs'.",
             )
-        job = replace(job, setup="\n".join(filter(None, [_LINK_TRANSFERRED, job.setup])))
+        arrange = _LINK_TRANSFERRED
     site = Site(
         folder='"$PWD"',
         workdir=workdir and quote(workdir),
+        carries=True,
+        room=_room(job, settings),
+        hand_in="_gl_send_off",
+        arrange=arrange,
         streams=True,
         forwarded=native.variables(_native(job)),
         restarts='"$2"',
         # A job that was given no card must not claim one, as it would on an empty offer.
         offered='"${CUDA_VISIBLE_DEVICES:-${_CONDOR_AssignedGPUs:-none}}"',
         prologue=prologue,
+        epilogue="_gl_finish",
     )
     return launcher(replace(run, job=job), site)
 
@@ -121,6 +135,17 @@ def _native(job: Job) -> list[tuple[str, str]]:
     return native.commands(job.native.get("htcondor", ()))
 
 
+def _room(job: Job, settings: Settings) -> str:
+    """HTCondor holds a job that sends home more than its limit, and drops the files."""
+    most_mib = settings.most_output_mib
+    for name, value in _native(job):
+        if name.lower() == "max_transfer_output_mb":
+            most_mib = int(value) if value.isdecimal() else None
+    if not most_mib:
+        return ""
+    return f'"$(_gl_share_of {(most_mib << 20) - _BESIDE_ARCHIVES_BYTES})"'
+
+
 def _merged(commands: Iterable[tuple[str, str]]) -> Iterator[str]:
     """Some commands add up. Of the others the last counts, as it does for condor_submit."""
     values: dict[str, list[str]] = {}
@@ -145,20 +170,26 @@ def _files(run: Run) -> Iterator[str]:
     if run.interactive:
         # HTCondor's sshd runs this in place of a login shell.
         yield "environment = \"SSH_ORIGINAL_COMMAND='exec /bin/sh ./launch.sh'\""
-        yield "transfer_input_files = launch.sh"
+        yield from ("transfer_input_files = launch.sh", 'transfer_output_files = ""')
+        yield "when_to_transfer_output = ON_EXIT"
     else:
-        yield f"arguments = $(Process) {_STARTS}"
+        yield f"arguments = $(Process) {_STARTS} {_VACATE_S}"
         # A file for each start, since HTCondor empties a stream's file when it starts a job again.
-        yield f"output = {streams.name(run.round, '$(Process)', _STARTS, 'out')}"
+        if units.is_pack(run):
+            yield f"output = {units.folder(run.round, '$(Process)')}/{_STARTS}.out"
+        else:
+            yield f"output = {streams.name(run.round, '$(Process)', _STARTS, 'out')}"
         yield f"error = {streams.name(run.round, '$(Process)', _STARTS, 'err')}"
         yield from ("stream_output = true", "stream_error = true")
+        yield from units.submit_lines(run)
     yield f"log = {event_log(run.round)}"
     yield "should_transfer_files = YES"
-    yield from resuming.LINES if resuming.is_needed(run) else ["when_to_transfer_output = ON_EXIT"]
-    for name in ["inputs.tar"] * run.has_inputs + ["secrets.sh"] * run.has_secrets:
-        yield f"transfer_input_files = {name}"
-    # The folder is always there, so an output that wasn't made causes no hold.
-    yield "transfer_output_files = " + ('""' if run.interactive else "tasks")
+    sent = archive_names(run)
+    if run.follows:
+        sent.append("followed.tar")
+    if run.has_secrets:
+        sent.append("secrets.sh")
+    yield from (f"transfer_input_files = {name}" for name in sent)
 
 
 def _resources(run: Run, settings: Settings) -> Iterator[str]:
@@ -173,7 +204,7 @@ def _resources(run: Run, settings: Settings) -> Iterator[str]:
     if job.memory_mib or (job.gpus.count and not settings.has_default_memory):
         yield f"request_memory = {job.memory_mib or _GPU_JOB_MEMORY_MIB}"
     if not settings.has_default_disk:
-        yield f"request_disk = 1024 * (1024 + {min(job.pack, run.count) + 1} * TransferInputSizeMB)"
+        yield f"request_disk = {_DISK_KIB}"
     if job.hosts:
         named = (
             f"{field} == {classad_string(host)}" for host in job.hosts for field in _HOST_NAMES
@@ -182,7 +213,7 @@ def _resources(run: Run, settings: Settings) -> Iterator[str]:
     if run.unit_time_s:
         yield f"allowed_execute_duration = {run.unit_time_s + _OVERHEAD_S * (not run.interactive)}"
     if job.grace_s:
-        yield f"job_max_vacate_time = {job.grace_s}"
+        yield f"job_max_vacate_time = {job.grace_s + _OVERHEAD_S}"
 
 
 def _pace(run: Run, settings: Settings) -> Iterator[str]:
@@ -190,7 +221,9 @@ def _pace(run: Run, settings: Settings) -> Iterator[str]:
     if limit and limit < run.units:
         key, line = "max_parallel", f"max_materialize = {min(limit, settings.most_at_once)}"
     elif run.units > settings.most_at_once:
-        key, line = "array", f"max_idle = {min(_MOST_IDLE, settings.most_at_once)}"
+        # Idle jobs that fill the user's share of the queue would keep out those that they wait for.
+        idle = min(_MOST_IDLE, settings.most_at_once, max(1, settings.most_queued // 4))
+        key, line = "array", f"max_idle = {idle}"
     else:
         return
     if not settings.makes_jobs_late:

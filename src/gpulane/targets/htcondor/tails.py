@@ -8,6 +8,7 @@ from __future__ import annotations
 from bisect import bisect
 
 from gpulane.store.folder import Stream
+from gpulane.targets.htcondor.units import OUTGOING
 
 TAIL_BYTES = 128 << 10  # twice what a pipe holds
 _LEASE_S = 2700  # a job that is cut off from its schedd for longer has been given up anyway
@@ -19,8 +20,9 @@ def name(round: int, unit: int | str, start: int | str, stream: Stream) -> str:
 
 def prologue(round: int) -> str:
     """For a launcher that starts in its job's folder, and stays there."""
-    stem = name(round, "$_gl_unit", "$_gl_restarts", "out").removesuffix(".out")
+    stem = f"{OUTGOING}/{name(round, '$_gl_unit', '$_gl_restarts', 'out')}".removesuffix(".out")
     return f"""\
+mkdir -p {OUTGOING}/tasks
 _gl_copy_stream() {{
     trap '' TERM HUP PIPE
     mkfifo ".$1.copy" ".$1.count"
@@ -41,6 +43,12 @@ if command -v tee >/dev/null && mkfifo .out .err; then
     exec >.out 2>.err 8>&1
     trap _gl_close_streams EXIT
 fi"""
+
+
+def is_whole(kept: bytes) -> bool:
+    """Whether the launcher's file has arrived in full."""
+    total, _, tail = kept.partition(b"\n")
+    return total.strip().isdigit() and len(tail) == min(int(total), TAIL_BYTES)
 
 
 def missing(ending: bytes, size: int, kept: bytes) -> bytes:

@@ -99,6 +99,7 @@ def joined_constraints(lines: Iterable[str]) -> list[str]:
 
 
 def write(writing: Writing) -> str:
+    writing.take_data_as_inputs()
     job = writing.job
     writing.can_say(_CAN_SAY)
     is_listed = _can_list_tasks(job)
