@@ -17,7 +17,7 @@ class Space:
 
     def name_as_target(self, user, *flags):
         place = ["--scheduler", "kubernetes", "--namespace", self.name]
-        user.gpulane("targets", "add", "k8s", *place, *flags)
+        user.gpulane("targets", "add", "k8s", "--replace", *place, *flags)
 
     def create(self, version, kind, name, **fields):
         manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **fields}
@@ -25,6 +25,19 @@ class Space:
 
     def get(self, kinds, *words):
         return json.loads(self.kubectl("get", kinds, *words, "-o=json"))["items"]
+
+    def await_jobs(self, condition):
+        """Wait for every Job without letting gpulane look."""
+        self.kubectl("wait", f"--for=condition={condition}", "jobs", "--all", "--timeout=150s")
+
+    def suspend(self, flag):
+        for name in self.names("jobs"):
+            self.kubectl("patch", name, "-p", json.dumps({"spec": {"suspend": flag}}))
+            self.kubectl("wait", name, f"--for=condition=Suspended={flag}", "--timeout=120s")
+
+    def in_task(self, script):
+        [pod] = self.get("pods", "-l=job-name", "--field-selector=status.phase=Running")
+        self.kubectl("exec", pod["metadata"]["name"], "-c=main", "--", "sh", "-c", script)
 
     def evict(self, *words):
         for name in (pod["metadata"]["name"] for pod in self.get("pods", *words)):

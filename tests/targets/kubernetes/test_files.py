@@ -1,4 +1,5 @@
 import hashlib
+import json
 import os
 
 import pytest
@@ -41,8 +42,9 @@ def test_large_files_travel_with_no_client_and_no_gpu_held(user, student, has_cl
         student.kubectl("delete", "pod", waiting["metadata"]["name"])
     user.gpulane("fetch", job)
     assert digest(user.folder / "copy.bin") == digest(source)
-    until(lambda: not student.names("pods,pvc"), "the file Pod to go")
+    until(lambda: len(student.names("pvc")) == has_class, "only a claim to stay")
     user.gpulane("fetch", job, "--to", "again")
+    assert digest(user.folder / "again/copy.bin") == digest(source)
     user.gpulane("clean")
     until(lambda: not student.names(), "the job's objects to go")
 
@@ -61,13 +63,65 @@ def test_cancel_keeps_the_checkpoint_and_leaves_nothing(user, space):
     until(lambda: not space.names(), "the claim and the Secrets to go")
 
 
-def test_a_retry_gets_its_inputs_again(user, space):
-    user.write("data.txt", "content\n")
-    script = 'cat data.txt; [ "$GPULANE_ATTEMPT" = 2 ]'
-    user.gpulane("run", "--input", "data.txt", "-c", script, code=1)
+@pytest.mark.parametrize("megabytes", [0, 40], ids=["small", "large"])
+def test_a_retry_gets_its_inputs_and_its_folder_again(user, space, megabytes):
+    user.write("in.txt", "input\n")
+    user.write("set/a.txt", "data\n")
+    script = f"""cat in.txt set/a.txt; [ -e state ] && cat state && exit
+    echo saved >state; head -c {megabytes << 20} /dev/zero >big; exit 1"""
+    user.gpulane("run", "--input", "in.txt", "--data", "set", "-c", script, code=1)
+    assert [file["path"] for file in user.json("files", "last")] == ["big", "state"]
+    is_here = any(user.home.glob("**/work/0/big"))
+    assert is_here == (not megabytes)  # What is large stays in the claim.
     user.gpulane("retry", "last")
     user.gpulane("wait", "last")
-    assert user.gpulane("logs", "last").stdout == "content\n" * 2
+    assert user.gpulane("logs", "last").stdout == "input\ndata\n" * 2 + "saved\n"
+    assert user.json("files", "last")[0]["size"] == megabytes << 20
+    assert "only copy" in user.gpulane("clean").stderr
+    user.gpulane("clean", "--force")
+    until(lambda: not space.names(), "the job's objects to go")
+
+
+def test_what_a_task_writes_in_its_image_s_folder_is_kept_and_can_be_read_meanwhile(user, space):
+    script = """pwd; ls python3*/os.py >/dev/null || exit 9; [ -e done ] && rm gone && exit
+    mkdir "a b"; echo 1 >"a b/it's"; touch -t 200001010000 "a b/it's" gone; echo ready
+    until [ -e /tmp/go ]; do sleep 0.2; done; echo 2 >done; exit 1"""
+    main = {"name": "main", "workingDir": "/usr/lib"}
+    native = {"kubernetes": json.dumps({"spec": {"containers": [main]}})}
+    user.write("job.yaml", json.dumps({"command": script, "native": native}))
+    job = user.submit("job.yaml")
+    user.until_output(job, "/usr/lib\nready\n")
+    user.gpulane("fetch", job, "a b")
+    assert user.read("a b/it's") == "1\n"
+    space.in_task("touch /tmp/go")
+    user.gpulane("wait", job, code=1)
+    user.gpulane("retry", job)
+    user.gpulane("wait", job)
+    assert [file["path"] for file in user.json("files", job)] == ["a b/it's", "done"]
+
+
+@pytest.fixture
+def small_claim(bed, space, user):
+    """Makes the target's claim one of 4 MiB."""
+    disk = f"/tmp/{space.name}"
+    bed.admin(f"mkdir {disk} && mount -t tmpfs -o size=4m none {disk}", host="gpu1")
+    volume = {"capacity": {"storage": "20Gi"}, "accessModes": ["ReadWriteOnce"]}
+    volume |= {"storageClassName": space.name, "hostPath": {"path": disk}}
+    space.create("v1", "PersistentVolume", space.name, spec=volume)
+    space.name_as_target(user, "--storage-class", space.name)
+
+
+@pytest.mark.usefixtures("small_claim")
+def test_in_a_full_claim_all_tasks_outputs_go_first(user):
+    script = """head -c $((GPULANE_TASK == 3 ? 5000000 : 900000)) /dev/zero >model
+    head -c 1500000 /dev/zero >scratch; echo 1 >note"""
+    user.gpulane("run", "--array", "4", "--pack", "4", "--output", "model", "-c", script, code=125)
+    *kept, large = user.status("last")["tasks"]
+    assert [task["state"] for task in kept] == ["succeeded"] * 3
+    assert all("left behind for lack of room: scratch" in task["reason"] for task in kept)
+    assert large["state"] == "failed" and "lack of room: model" in large["reason"]
+    files = [(file["task"], file["path"]) for file in user.json("files", "last")]
+    assert files == [*((n, name) for n in range(3) for name in ("model", "note")), (3, "note")]
 
 
 def test_a_claim_can_be_mounted(user, space):

@@ -39,16 +39,11 @@ def test_binary_streams_with_long_lines_stay_apart_and_outlast_the_pod(user, spa
     until(lambda: not space.names(), "the job's objects to go")
 
 
-def in_the_pod(space, script):
-    (pod,) = space.get("pods", "-l=job-name")
-    space.kubectl("exec", pod["metadata"]["name"], "-c=main", "--", "sh", "-c", script)
-
-
 def test_errors_arrive_whole_from_a_node_that_stalls(user, space):
     user.gpulane("submit", "--", "sh", "-c", STALL)
     space.until_printed("stalled")
     # The stall must outlast the 10 s that a stray process is given.
-    in_the_pod(space, "sleep 12; (kill -s CONT $(cat /tmp/stalled)) >/dev/null 2>&1 &")
+    space.in_task("sleep 12; (kill -s CONT $(cat /tmp/stalled)) >/dev/null 2>&1 &")
     user.gpulane("wait", "last")
     logs = user.gpulane("logs", "last")
     assert "the last words" in logs.stdout + logs.stderr
@@ -56,11 +51,10 @@ def test_errors_arrive_whole_from_a_node_that_stalls(user, space):
 
 @pytest.mark.parametrize("stream", ["errors", "output"])
 def test_a_stray_process_that_holds_a_stream_does_not_keep_the_pod(user, space, stream):
-    space.name_as_target(user, "--keep-logs", "always")
     user.gpulane("submit", "--", "sh", "-c", "mkfifo /tmp/go; echo ready; cat /tmp/go")
     space.until_printed("ready")
     stray = f"exec >/gpulane/run/{stream}; echo held >/tmp/go; sleep 600"
-    in_the_pod(space, f"({stray}) >/dev/null 2>&1 &")
+    space.in_task(f"({stray}) >/dev/null 2>&1 &")
     user.gpulane("wait", "last")
     assert "held" in user.gpulane("logs", "last").stdout
 
@@ -156,8 +150,8 @@ def test_a_client_killed_in_submit_leaves_one_tracked_job_or_none(user, space, s
 import os, gpulane
 from gpulane.targets.kubernetes.connection import Cluster
 create = Cluster.create
-def create_and_die(self, path, manifest):
-    created = create(self, path, manifest)
+def create_and_die(self, path, manifest, **options):
+    created = create(self, path, manifest, **options)
     return os.kill(os.getpid(), 9) if path.endswith({step!r}) else created
 Cluster.create = create_and_die
 gpulane.Client().submit(command="echo once")
@@ -166,7 +160,8 @@ gpulane.Client().submit(command="echo once")
     assert space.names()
     listed = user.json("status")
     if step == "secrets":
-        assert listed == [] and space.names() == []
+        assert listed == []
+        until(lambda: not space.names(), "the job's objects to go")
     else:
         user.gpulane("wait", listed[0]["id"])
         assert user.gpulane("logs", "last").stdout == "once\n"
@@ -178,12 +173,12 @@ import collections, json, gpulane
 from gpulane.targets.kubernetes.connection import Cluster
 lists, listing = collections.Counter(), Cluster.listing
 def counted(self, path, **query):
-    lists[path.rpartition("/")[2]] += 1
+    lists[path.rpartition("/")[2]] += "labelSelector" in query
     return listing(self, path, **query)
 Cluster.listing = counted
 client = gpulane.Client()
-jobs = [client.submit(command="sleep 3", gpus=0) for _ in range(3)]
-for look in (client.jobs, lambda: client.wait(jobs[0])):
+jobs = [client.submit(command=f"sleep {seconds}", gpus=0) for seconds in (600, 600, 5)]
+for look in (client.jobs, lambda: client.wait(jobs[-1])):
     lists.clear()
     look()
     print(lists["jobs"], lists["pods"])

@@ -8,23 +8,136 @@ pytestmark = pytest.mark.pool("kubernetes")
 
 PACK = """echo $GPULANE_TASK.$GPULANE_ATTEMPT | tee out
 case $GPULANE_TASK.$GPULANE_ATTEMPT in 0.*) exit 3;; 2.1) sleep 600;; esac"""
+COUNT = """echo attempt $GPULANE_ATTEMPT after $(cat state); echo $GPULANE_ATTEMPT >>state
+[ $GPULANE_ATTEMPT = 3 ] || sleep 600"""
 
 
-def test_a_log_outlasts_a_pod_that_no_client_has_seen(user, space):
-    user.write("say.sh", "echo out; echo err >&2; exit 4")
-    for choice, is_kept in {"always": True, "never": False, "auto": False}.items():
-        space.name_as_target(user, "--keep-logs", choice)
-        files = user.json("submit", "--dry-run", "-c", "true")["files"]
-        assert ("files.yaml" in files) == is_kept
-    job = user.submit("--time", "1h", "--", "sh", "say.sh")
-    space.kubectl("wait", "--for=condition=Failed", "jobs", "--all", "--timeout=120s")
-    space.kubectl("delete", "pods", "-l=job-name")
-    assert not space.names("pvc")
+def test_a_log_and_files_outlast_all_pods_though_no_client_has_looked(user, space):
+    job = user.submit("-c", "echo out; echo err >&2; echo best >best.pt; exit 4")
+    space.await_jobs("Failed")
+    space.kubectl("delete", "pods", "--all")
     logs = user.gpulane("logs", job)
     assert (logs.stdout, logs.stderr) == ("out\n", "err\n")
-    assert user.status(job)["exit_code"] == 4
-    assert len(user.status(job)["tasks"][0]["gpus"]) == 1
-    until(lambda: not space.names("pods"), "the file Pod to go")
+    status = user.status(job)
+    assert (status["exit_code"], status["reason"], len(status["tasks"][0]["gpus"])) == (4, None, 1)
+    user.gpulane("fetch", job, "--all")
+    assert user.read("best.pt") == "best\n"
+    user.gpulane("clean")
+    until(lambda: not space.names(), "the job's objects to go")
+
+
+def test_what_goes_with_a_pod_is_foretold_and_then_said(user, space):
+    space.name_as_target(user, "--keep-logs", "never")
+    plain = user.gpulane("submit", "--", "echo", "unread")
+    own = user.gpulane("submit", "--image", "busybox:stable")
+    space.name_as_target(user, "--storage-class", "none")
+    unclaimed = user.gpulane("submit", "--gpus", "0", "--output", "a", "-c", "echo a | tee a")
+    assert "goes with its Pod" in plain.stderr and "goes with its Pod" in own.stderr
+    assert "no volume claim" in unclaimed.stderr
+    space.await_jobs("Complete")
+    space.kubectl("delete", "pods", "--all")
+    for job in (done.stdout.strip() for done in (plain, own, unclaimed)):
+        assert "its log is gone" in user.gpulane("logs", job).stderr
+        assert "its log is gone" in user.status(job)["tasks"][0]["reason"]
+    status = user.status(job)
+    assert status["state"] == "failed" and "its files were lost" in status["reason"]
+
+
+def test_a_suspension_and_an_eviction_each_start_an_attempt_in_the_same_folder(user, space):
+    job = user.submit("-c", COUNT)
+    space.until_printed("attempt 1")
+    space.suspend(True)
+    until(lambda: not space.get("pods", "-l=job-name"), "the first Pod to go")
+    space.suspend(False)
+    space.until_printed("attempt 2")
+    space.evict("-l=job-name")
+    space.await_jobs("Complete")
+    user.gpulane("wait", job)
+    logs = user.gpulane("logs", job)
+    assert logs.stdout == "attempt 1 after\nattempt 2 after 1\nattempt 3 after 1 2\n"
+    [task] = user.status(job)["tasks"]
+    assert (task["attempt"], task["reason"]) == (3, None)
+    user.gpulane("fetch", job, "state")
+    assert user.read("state") == "1\n2\n3\n"
+
+
+def test_without_a_file_pod_a_suspension_overwrites_no_log_and_repeats_no_pack(user, space):
+    space.name_as_target(user, "--keep-logs", "never")
+    lone = user.submit("-c", "echo up in $HOSTNAME $GPULANE_POD; sleep 600")
+    pack = user.submit("--array", "4", "--pack", "4", "-c", PACK)
+    user.until_output(lone, "up in")
+    user.until_output(pack, "2.1")
+    first = user.gpulane("logs", lone).stdout
+    space.suspend(True)
+    user.until_state(pack, "failed")
+    assert "would repeat tasks" in user.status(pack)["tasks"][3]["reason"]
+    until(lambda: not space.get("pods"), "the first Pods to go")
+    space.suspend(False)
+    until(lambda: user.gpulane("logs", lone).stdout.count("up in") == 2, "a second log")
+    assert user.gpulane("logs", lone).stdout.startswith(first)
+    assert user.status(lone)["tasks"][0]["attempt"] == 2
+
+
+def test_a_pod_that_is_killed_outright_leaves_its_log_so_far_and_says_what_is_lost(user, space):
+    job = user.submit("-c", "echo half >result; echo early; sleep 600")
+    [holder] = space.names("pvc")
+    look = ["kubectl", "-n", space.name, "exec", holder.partition("/")[2], "--"]
+    until(lambda: user.bed.run([*look, "grep", "-r", "early", "/files"]).stdout, "a copy")
+    [pod] = space.get("pods", "-l=job-name")
+    container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+    user.bed.admin(f"ctr -n k8s.io tasks kill -s KILL {container}", host="gpu1")
+    space.await_jobs("Failed")
+    space.kubectl("delete", "pods", "-l=job-name")
+    logs = user.gpulane("logs", job)
+    assert logs.stdout == "early\n" and "the end of its log may be missing" in logs.stderr
+    reason = user.status(job)["reason"]
+    assert "the end of its log" in reason and "never left its Pod" in reason
+
+
+def test_a_task_that_is_evicted_while_it_hands_in_does_not_run_again(user, space):
+    script = """echo $GPULANE_TASK.$GPULANE_ATTEMPT | tee out; [ $GPULANE_TASK = 0 ] || exit 0
+    until [ -e /tmp/go ]; do sleep 0.2; done"""
+    job = user.submit("--array", "2", "--pack", "2", "--output", "out", "-c", script)
+    space.until_printed("0.1")
+    [holder] = space.get("pods", "-l=!job-name")
+    in_holder = ["exec", holder["metadata"]["name"], "--", "sh", "-c"]
+    listener = space.kubectl(*in_holder, "pidof nc").strip()
+    space.kubectl(*in_holder, f"kill -s STOP {listener}")
+    space.in_task("touch /tmp/go; until [ -e /gpulane/run/tasks/0.tar ]; do sleep 0.2; done")
+    space.in_task("kill 1")  # as the kubelet is about to
+    space.evict("-l=job-name")
+    space.kubectl(*in_holder, f"kill -s CONT {listener}")
+    user.gpulane("wait", job)
+    assert user.gpulane("logs", job).stdout == "0.1\n1.2\n"
+    assert user.read(f"gpulane-out/{job}/0/out") == "0.1\n"
+
+
+def test_jobs_in_a_row_share_a_file_pod_under_a_quota(user, space):
+    hard = {"pods": "3", "persistentvolumeclaims": "1"}
+    space.create("v1", "ResourceQuota", "few", spec={"hard": hard})
+    space.kubectl("wait", "--for=jsonpath={.status.hard}", "quota/few")
+    jobs = [user.submit("--output", f"{n}", "-c", f"echo {n} >{n}") for n in range(4)]
+    space.await_jobs("Complete")
+    assert len(space.get("pods", "--field-selector=status.phase=Running")) == 1
+    user.gpulane("wait", jobs[0])
+    user.gpulane("clean", jobs[0])
+    for job in jobs[1:]:
+        user.gpulane("wait", job)
+    assert [user.read(f"{n}") for n in range(4)] == ["0\n", "1\n", "2\n", "3\n"]
+    until(lambda: not space.names("pvc") and not space.get("pods", "-l=!job-name"), "them to go")
+
+
+def test_cancel_and_clean_spare_another_s_job_of_the_same_name(user, space):
+    job = user.submit("--gpus", "9", "--force", "--", "true")
+    [sent] = space.get("jobs")
+    name, main = sent["metadata"]["name"], {"name": "main", "image": "busybox:stable"}
+    space.kubectl("delete", "job", name, "--cascade=foreground")
+    template = {"spec": {"restartPolicy": "Never", "containers": [main]}}
+    space.create("batch/v1", "Job", name, spec={"suspend": True, "template": template})
+    space.create("v1", "Secret", name)
+    user.gpulane("cancel", job, code=None)
+    user.gpulane("clean", job)
+    until(lambda: space.names() == [f"job.batch/{name}", f"secret/{name}"], "ours alone to go")
 
 
 def test_an_evicted_pack_carries_on_after_its_finished_tasks(user, space):

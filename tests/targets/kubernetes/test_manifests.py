@@ -1,7 +1,5 @@
 """A manifest that is run on Kubernetes keeps its fields, and its tasks are followed under them."""
 
-import json
-
 import pytest
 import yaml
 
@@ -72,13 +70,7 @@ def test_a_queue_may_suspend_it_and_resume_it(user, space):
     space.until_printed("admitted")
     space.kubectl("exec", name, "-c=main", "--", "touch", "/tmp/go")
     assert waiter.wait(120) == 0
-    assert user.gpulane("logs", job).stdout == "admitted\n"
-
-
-def suspend(space, flag):
-    [name] = space.names("jobs")
-    space.kubectl("patch", name, "-p", json.dumps({"spec": {"suspend": flag}}))
-    space.kubectl("wait", name, f"--for=condition=Suspended={flag}", "--timeout=120s")
+    assert user.gpulane("logs", job).stdout == "admitted\n" * 2
 
 
 @pytest.mark.parametrize("was_evicted", [False, True])
@@ -92,9 +84,9 @@ def test_it_may_be_resumed_before_its_pod_has_gone(user, space, was_evicted):
     [old] = space.kubectl("get", "pods", "-l=job-name", "-o=name").split()
     space.kubectl("patch", old, "-p", '{"metadata": {"finalizers": ["example.org/linger"]}}')
     try:
-        suspend(space, True)
+        space.suspend(True)
         space.kubectl("wait", old, "--for=jsonpath={.status.phase}=Failed", "--timeout=120s")
-        suspend(space, False)
+        space.suspend(False)
         running = ["-l=job-name", "--field-selector=status.phase=Running"]
         assert user.status(job)["state"] in ("pending", "running")
         [new] = until(lambda: space.get("pods", *running), "the next Pod")
@@ -110,7 +102,7 @@ def test_a_pod_that_is_deleted_after_a_resumption_fails_its_task(user, space):
     job = submit(user, job_of("sleep 600", suspend=True))
     [name] = space.names("jobs")
     space.kubectl("wait", name, "--for=condition=Suspended")
-    suspend(space, False)
+    space.suspend(False)
     user.until_state(job, "running")
     space.kubectl("delete", "pods", "-l=job-name", "--wait=false")
     assert "its Pod was deleted" in user.until_state(job, "failed")["reason"]
@@ -129,7 +121,7 @@ def test_its_result_outlives_its_time_to_live(user, space):
     space.name_as_target(user, "--keep-logs", "never")
     done = user.gpulane("run", "job.yaml", code=3)
     assert done.stdout == "brief\n" and "once gpulane has read the results" in done.stderr
-    until(lambda: not space.names(), "the jobs' objects to go")
+    until(lambda: not space.names("jobs,secrets"), "the Jobs to go")
 
 
 def test_its_failure_policy_decides_what_runs_again(user, space):

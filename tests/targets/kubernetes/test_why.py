@@ -109,6 +109,7 @@ def test_an_image_that_a_policy_refuses_ends_the_job(user, space):
 
 
 def test_work_is_placed_by_architecture_and_mig_profile(user, space, spare_node):
+    space.name_as_target(user, "--keep-logs", "never")  # No file Pod could start on these nodes.
     one_gpu = {"nvidia.com/gpu": "4"}
     spare_node("mainframe", {"kubernetes.io/arch": "s390x"}, one_gpu)
     spare_node("power", {"kubernetes.io/arch": "ppc64le"}, {"nvidia.com/gpu": "1"})

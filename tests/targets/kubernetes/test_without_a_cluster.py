@@ -83,6 +83,33 @@ def test_a_rotated_log_is_noticed_and_its_rest_is_kept(tmp_path):
     assert (tmp_path / "tasks/0.1.out").read_text() == "0\n1\n18\n19\n"
 
 
+@pytest.mark.parametrize("was_read", [False, True])
+def test_a_log_that_is_empty_just_after_a_rotation_is_not_taken_for_whole(tmp_path, was_read):
+    kubelet = Kubelet(OPEN + CLOSE + b"a\n")
+    if was_read:
+        pull(tmp_path, kubelet, has_ended=False)
+    kubelet.first = kubelet.written
+    assert pull(tmp_path, kubelet, has_ended=True).cursor.has_gap
+
+
+@pytest.mark.parametrize(
+    ("silence", "is_watched", "is_doubted"),
+    [(1, False, False), (60, False, True), (60, True, False)],
+)
+def test_a_late_first_line_of_an_image_s_own_command_is_doubted(
+    tmp_path, monkeypatch, silence, is_watched, is_doubted
+):
+    kubelet, folder = Kubelet(b"first\n"), JobFolder(str(tmp_path))
+    folder.create()
+    began = trouble.seconds("2030-01-01T00:00:00Z") - silence
+    for second in range(silence + 1) if is_watched else [silence]:
+        monkeypatch.setattr("time.time", lambda now=began + second: now)
+        kubelet.written = int(second == silence)
+        transcript = Transcript(folder, "t0ken", "pod", (0, 1))
+        transcript.pull(kubelet, "pod", has_ended=False, is_framed=False, began=began)
+    assert transcript.cursor.may_lack_start == is_doubted
+
+
 def admits(spec, labels):
     def passes(key, operator, values):
         if operator in ("In", "NotIn"):

@@ -37,6 +37,10 @@ class Rejected(Refused):
         self.code = code
 
 
+class Conflict(Rejected):
+    """The object exists already, or is no longer as it was seen."""
+
+
 class Cluster:
     """One namespace of one cluster, from a target's settings. Threads may share it."""
 
@@ -116,6 +120,15 @@ class Cluster:
             if error.code != 404:
                 raise
 
+    def delete_as_seen(self, path: str, seen: Manifest, by: str = "uid", **options: object) -> None:
+        """Delete it only if this field of its metadata is unchanged, or raise Conflict."""
+        options |= {"propagationPolicy": "Background", "preconditions": {by: seen["metadata"][by]}}
+        try:
+            self.call("DELETE", path, options)
+        except Rejected as error:
+            if error.code != 404:
+                raise
+
     def call(
         self,
         method: str,
@@ -189,7 +202,7 @@ class Cluster:
                 f"Kubernetes doesn't let {user} {verb} {resource} {where}",
                 "Use a namespace of your own, or ask the cluster's admin for that right.",
             )
-        return Rejected(code, f"Kubernetes refused: {message}")
+        return (Conflict if code == 409 else Rejected)(code, f"Kubernetes refused: {message}")
 
 
 def _segment(name: str) -> str:

@@ -14,12 +14,15 @@ from typing import Any
 
 import msgspec
 
+from gpulane.errors import Unreachable
 from gpulane.targets.kubernetes.connection import Cluster
 
 STDIN, STDOUT, STDERR, STATUS, RESIZE = range(5)
 CLOSE = 255  # followed by the channel to close
 _READ_BYTES = 1 << 18
 _SILENCE_S = 300
+_RUN_SCRIPT = """script=$("$0" dd bs=64k count="$1" iflag=count_bytes,fullblock 2>/dev/null)
+(eval "$script") </dev/null; printf %s%03d "$2" $?; read _"""
 
 
 class Outcome(msgspec.Struct, frozen=True):
@@ -110,3 +113,38 @@ def execute(
                     said.extend(data)
                 elif answer := stdout(data):
                     running.send(STDIN, answer)
+
+
+def run_script(
+    cluster: Cluster,
+    pod: str,
+    container: str,
+    script: str,
+    sink: Callable[[bytes], None],
+    *,
+    busybox: str = "busybox",
+) -> str | None:
+    """Run a script of any length, with its output to the sink. Gives its complaint, if it fails.
+
+    The shell stays until the client has its last word, as output may be dropped at its exit.
+    """
+    text, mark, held, code = os.fsencode(script), os.urandom(12).hex(), b"", b""
+    ending = len(mark) + 3
+
+    def take(data: bytes) -> bytes | None:
+        nonlocal held, code
+        held += data
+        if len(held) > ending:
+            sink(held[:-ending])
+            held = held[-ending:]
+        if held[:-3] != mark.encode():
+            return None
+        code = held[-3:]
+        return b"\n"
+
+    command = [busybox, "sh", "-c", _RUN_SCRIPT, busybox, str(len(text)), mark]
+    pieces = (text[at : at + _READ_BYTES] for at in range(0, len(text), _READ_BYTES))
+    outcome = execute(cluster, pod, container, command, stdin=pieces, stdout=take)
+    if not code:
+        raise Unreachable(f"a command in the Pod {pod} was cut short: {outcome.output}")
+    return (outcome.output or f"exit code {int(code)}") if int(code) else None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -13,20 +11,23 @@ import msgspec
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
-from gpulane.job.task import State, Task
+from gpulane.job.task import GPULANE_FAILURE, State, Task
 from gpulane.launch.record import Attempt
 from gpulane.launch.site import Run
 from gpulane.store.folder import JobFolder
 from gpulane.store.stored import Progress, StoredJob
 from gpulane.targets.kubernetes import failure_policy, labels, trouble
-from gpulane.targets.kubernetes.connection import Cluster, Manifest
-from gpulane.targets.kubernetes.depot import Depot
-from gpulane.targets.kubernetes.task_pod import TaskPod, first_attempts
-from gpulane.targets.kubernetes.transcript import Transcript
+from gpulane.targets.kubernetes.connection import Cluster, Conflict, Manifest
+from gpulane.targets.kubernetes.depot import Depot, KeptLog
+from gpulane.targets.kubernetes.disks import has_files, is_here
+from gpulane.targets.kubernetes.starts import ROTATED, Starts, first_attempts
+from gpulane.targets.kubernetes.task_pod import TaskPod
 from gpulane.targets.kubernetes.trouble import Trouble
 
 BEHIND = "logs-behind"  # this file says that an ended task's log could not be copied yet
-_ROTATED = "part of its log is missing, since the kubelet rotated it"
+_UNREAD = "its log is incomplete so far, since its node doesn't serve it"
+_FILES_LOST = "its files were lost with the job's file Pod"
+_PACK_SUSPENDED = "its Job was suspended, and without a file Pod its pack would repeat tasks"
 _JOB_DELETED = "its Job was deleted from the cluster, not by gpulane"
 _POD_GONE = "its Pod was deleted before gpulane had read its result"
 
@@ -48,8 +49,9 @@ class Round:
         self._depot = depot
         self._found = None if found and "deletionTimestamp" in found["metadata"] else found
         self._early_end = failure_policy.early_end(self._found) if self._found else None
+        self._all_starts: dict[int, Starts] = {}
         self.pods: dict[int, list[TaskPod]] = defaultdict(list)
-        each = (TaskPod(pod, run, folder) for pod in pods)
+        each = (TaskPod(pod, run, self._starts(labels.number(pod, labels.INDEX))) for pod in pods)
         for pod in sorted(each, key=lambda pod: pod.turn):
             self.pods[pod.unit].append(pod)
         self._live = [pods[-1] for pods in self.pods.values() if not pods[-1].has_ended]
@@ -65,8 +67,14 @@ class Round:
         failed = failure_policy.indexes(self._found or {}, "failedIndexes")
         running = {self.unit_of(task.index) for task in known.values() if task.state == "running"}
         units = {*self.pods, *completed, *failed, *running}
-        if not self._found and not self.pods:
-            units |= {unit for unit, _ in self._kept_logs}
+        if (not self._found and not self.pods) or (self._is_suspended and self._has_changed):
+            units |= {*self._kept_logs}
+        if self._would_repeat_tasks(known):
+            self._folder.write(
+                self._verdict_name(None), msgspec.json.encode(Trouble(_PACK_SUSPENDED))
+            )
+            self.delete_job()
+            self._found = None
         for unit in sorted(unit for unit in units if unit is not None):
             tasks = [known.get(task) or Task(index=task) for task, _ in self._run.starts_of(unit)]
             if all(task.has_ended for task in tasks):
@@ -75,6 +83,7 @@ class Round:
                 news = self._from_pods(unit, tasks)
             else:
                 news = self._without_pod(unit, tasks, unit in completed, unit in failed)
+            news = [self._with_losses(task, unit) if task.has_ended else task for task in news]
             progress.tasks += self._not_behind(news, tasks)
         if self.job.is_cancelled and self._found:
             self.delete_job()
@@ -114,7 +123,63 @@ class Round:
         return None
 
     def delete_job(self) -> None:
-        self._cluster.delete(self._cluster.path("jobs", labels.job_name(self._run)))
+        """The one that carries the job's token, and no other of that name."""
+        if self._found:
+            path = self._cluster.path("jobs", self._found["metadata"]["name"])
+            with suppress(Conflict):
+                self._cluster.delete_as_seen(path, self._found)
+
+    def pull_logs(self, unit: int) -> str | None:
+        """Copy what the unit's Pods have printed, and say what is missing for now."""
+        self._enrol(unit)
+        for pod in self.pods.get(unit, ()):
+            pod.pull_log(self._cluster)
+        self._settle(unit)
+        for pod in self.pods.get(unit, ()):
+            start = self._starts(unit).of(pod.name)
+            if start and not start.is_settled and pod.has_ended:
+                return _UNREAD
+            if start and not start.is_settled and pod.transcript.cursor.has_gap:
+                mending = ". The file Pod has it when the task ends" if self._has_depot else ""
+                return ROTATED + mending
+        return None
+
+    def running_pod(self, task: int) -> str | None:
+        unit = self.unit_of(task)
+        pods = () if unit is None else self.pods.get(unit, ())
+        return next((pod.name for pod in pods if pod.has_started and not pod.has_ended), None)
+
+    @property
+    def _has_depot(self) -> bool:
+        return bool(self.job.handle["has_depot"])
+
+    @property
+    def _is_suspended(self) -> bool:
+        return bool(self._found and self._found["spec"].get("suspend"))
+
+    @cached_property
+    def _has_changed(self) -> bool:
+        """Whether the Job has changed since the depot was last asked for unseen Pods."""
+        name = f"records/{self._run.round}.version"
+        version = (self._found or {}).get("metadata", {}).get("resourceVersion", "").encode()
+        with suppress(FileNotFoundError):
+            if self._folder.read(name) == version:
+                return False
+        self._folder.write(name, version)
+        return True
+
+    def _would_repeat_tasks(self, known: dict[int, Task]) -> bool:
+        has_begun = any(task.has_ended or task.state == "running" for task in known.values())
+        has_begun &= not self._run.again
+        has_begun |= any(pod.has_started for pods in self.pods.values() for pod in pods)
+        return self._is_suspended and self._run.job.pack > 1 and has_begun and not self._has_depot
+
+    def _starts(self, unit: int) -> Starts:
+        if unit not in self._all_starts:
+            self._all_starts[unit] = Starts(
+                self._run, self._folder, self._depot, unit, lambda: self._kept_logs.get(unit, {})
+            )
+        return self._all_starts[unit]
 
     @cached_property
     def _positions(self) -> dict[int, int]:
@@ -127,8 +192,8 @@ class Round:
     def _not_behind(self, news: list[Task], known: list[Task]) -> list[Task]:
         """The store ignores news of an earlier attempt, but two kinds of it are current.
 
-        A pack's result may turn up after its task was expected to start again, and Kubernetes
-        counts a task's Pods from zero again after a suspension.
+        A pack's result may turn up after its task was expected to start again, and a suspension
+        makes Kubernetes forget the Pods that never started.
         """
         expected = {task.index: task.attempt for task in known if not task.has_ended}
         counts_anew = failure_policy.has_been_suspended(self._found or {})
@@ -139,24 +204,58 @@ class Round:
             for task in news
         ]
 
+    def _enrol(self, unit: int) -> None:
+        """Give each Pod that has started its number, after those that no client has seen."""
+        starts = self._starts(unit)
+        counts_anew = not self._found or failure_policy.has_been_suspended(self._found)
+        for pod in (pod for pod in self.pods.get(unit, ()) if not starts.of(pod.name)):
+            follows_others = counts_anew or pod.counted > starts.next_number
+            if follows_others and self._has_depot and not self._depot.state.round:
+                if pod.has_started:  # A depot of release 0.1 knows Pods by this count alone.
+                    starts.add(pod.name, pod.counted)
+                    starts.add_kept()
+            elif follows_others and self._has_depot and (pod.has_started or self._has_changed):
+                starts.add_kept()
+                if pod.has_started and not starts.of(pod.name):
+                    # It asks the depot for its number before it prints anything.
+                    pod.has_started = pod.has_ended or pod.has_printed(self._cluster)
+                    del self._kept_logs
+                    starts.add_kept()
+            elif pod.has_started and not self._has_depot:
+                for number in range(starts.next_number, pod.counted):
+                    starts.add(f"{self._run.round}.{unit}.{number}", number)
+            if pod.has_started and not starts.of(pod.name):
+                starts.add(pod.name, pod.counted)
+
+    def _settle(self, unit: int) -> None:
+        """Finish the logs of the unit's Pods that have ended or gone."""
+        starts, pods = self._starts(unit), {pod.name: pod for pod in self.pods.get(unit, ())}
+        for start in (start for start in starts.all if not start.is_settled):
+            if (pod := pods.get(start.pod)) and pod.has_ended:
+                starts.settle(start, is_final=pod.is_deleted or pod.transcript.cursor.is_complete)
+                if not start.is_settled:
+                    self._folder.write(BEHIND, "")
+            elif not (pod or self._cluster.find(self._cluster.path("pods", start.pod))):
+                starts.settle(start)
+
     def _from_pods(self, unit: int, known: list[Task]) -> list[Task]:
+        self._enrol(unit)
         for pod in self.pods[unit]:
             pod.catch_up(self._cluster)
-        attempts = pod.transcript.attempts() if pod.has_started else {}
-        cursor, kept = pod.transcript.cursor, {}
-        is_pack = self._run.job.pack > 1
-        was_stopped = pod.is_deleted or trouble.eviction(pod.manifest)
-        is_unsure = cursor.has_gap or not cursor.is_complete or (is_pack and was_stopped)
-        if pod.has_started and pod.has_ended and is_unsure:
-            kept = self._kept_attempts(unit, pod.restarts)
-            if not (kept or cursor.is_complete):
-                self._folder.write(BEHIND, "")
-        earlier = (each.as_task() for each in (self._earlier(unit, pod.restarts) | kept).values())
+        self._settle(unit)
+        starts = self._starts(unit)
+        own = starts.of(pod.name)
+        attempts = starts.attempts(own) if own else {}
+        told: dict[int, Attempt] = {}
+        if is_pack := self._run.job.pack > 1:
+            was_stopped = pod.has_ended and (pod.is_deleted or trouble.eviction(pod.manifest))
+            for start in starts.all:
+                if start.is_settled and (start is not own or (was_stopped and self._has_depot)):
+                    told |= starts.attempts(start)
+        earlier = (attempt.as_task() for attempt in told.values())
         finished = {t.index: t for t in (*earlier, *known) if is_pack and t.has_ended}
         carries_on = not (self.job.is_cancelled or self._early_end)
-        tasks = pod.tasks(attempts | kept, finished, self._found if carries_on else None)
-        if cursor.has_gap and not kept:
-            tasks = [replace(task, reason=task.reason or _ROTATED) for task in tasks]
+        tasks = pod.tasks(attempts, finished, self._found if carries_on else None)
         if verdict := not pod.has_started and self.verdict(unit):
             unfinished = (task for task in tasks if task.index not in finished)
             failures = (replace(task, state="failed", reason=verdict.cause) for task in unfinished)
@@ -166,62 +265,73 @@ class Round:
     def _without_pod(
         self, unit: int, tasks: list[Task], succeeded: bool, failed: bool
     ) -> list[Task]:
-        """The Job remembers only how a Pod ended. The file Pod may have the rest."""
+        """The Job remembers only how a Pod ended. The depot may have the rest."""
+        starts = self._starts(unit)
+        starts.add_kept()
+        if (succeeded or failed) and not starts.all and not self.verdict(unit):
+            starts.add(f"{self._run.round}.{unit}.0", 0)
+        self._settle(unit)
+        attempts = {task: a for start in starts.all for task, a in starts.attempts(start).items()}
         if self._found and not (succeeded or failed or self.job.is_cancelled or self._early_end):
-            reason = "its Pod is gone, so it starts again"
-            return [
-                task
-                if task.has_ended
-                else Task(index=task.index, attempt=task.attempt, reason=reason)
-                for task in tasks
-            ]
-        restarts = max((count for each, count in self._kept_logs if each == unit), default=0)
-        attempts = self._earlier(unit, restarts) | self._kept_attempts(unit, restarts)
+            return self._awaiting_pod(unit, tasks, attempts)
         verdict, news = self.verdict(unit), []
         for task in tasks:
             if attempt := attempts.get(task.index):
-                task = attempt.as_task()
+                task = replace(attempt.as_task(), attempt=max(attempt.number, task.attempt))
             if succeeded and task.state != "succeeded":
                 has_outputs = bool(self._run.job.outputs)
                 task = replace(task, state="succeeded", exit_code=0, has_outputs=has_outputs)
             elif failed and not (task.has_ended or self._early_end):
                 state: State = "failed" if verdict or len(tasks) == 1 else "lost"
                 task = replace(task, state=state, reason=verdict.cause if verdict else _POD_GONE)
+            elif attempt and not (task.has_ended or self._found or self.pods):
+                state, reason = self._ending()
+                task = replace(task, state=state, reason=_joined(reason, attempt.warning))
             news.append(task)
         return [new for old, new in zip(tasks, news, strict=True) if new != old]
 
+    def _awaiting_pod(
+        self, unit: int, tasks: list[Task], attempts: dict[int, Attempt]
+    ) -> list[Task]:
+        """The Job may be yet to tell how the last Pod ended, unless it is suspended."""
+        reason, following = "its Pod is gone, so it starts again", {}
+        if self._is_suspended:
+            reason = "its Job was suspended, so it starts again"
+            following = dict(first_attempts(self._run, unit, self._starts(unit).next_number))
+        news = []
+        for task in (task for task in tasks if not task.has_ended):
+            attempt = attempts.get(task.index)
+            if attempt and attempt.exit_code is not None and self._run.job.pack > 1:
+                news.append(attempt.as_task())
+            else:
+                number = max(task.attempt, following.get(task.index, 0))
+                news.append(Task(index=task.index, attempt=number, reason=reason))
+        return news
+
+    def _with_losses(self, task: Task, unit: int) -> Task:
+        """An ended task, with all that is missing of its logs and files in its reason."""
+        starts = self._starts(unit)
+        said = starts.losses(task.index, has_succeeded=task.state == "succeeded")
+        if any(pod.has_ended and pod.has_started for pod in self.pods.get(unit, ())[-1:]):
+            said += [_UNREAD] if starts.all and not starts.all[-1].is_settled else []
+        if has_files(task) and self._has_lost_depot and not is_here(self._folder, task.index):
+            if task.has_outputs and task.state == "succeeded":
+                task = replace(task, state="failed", exit_code=GPULANE_FAILURE)
+            task = replace(task, has_outputs=False, other_files=None)
+            said.append(_FILES_LOST)
+        return replace(task, reason=_joined(task.reason, *said))
+
     @cached_property
-    def _kept_logs(self) -> dict[tuple[int, int], int]:
-        """The sizes of this round's logs in the file Pod, by unit and restarts."""
-        sizes = {}
+    def _has_lost_depot(self) -> bool:
+        return self._has_depot and not self._depot.exists()
+
+    @cached_property
+    def _kept_logs(self) -> dict[int, dict[int, KeptLog]]:
+        """This round's logs in the depot, by unit and by the Pod's own number."""
         with suppress(Refused):  # Silence is passed on, lest a result be taken for lost.
-            if self.job.handle["has_depot"] and self._depot.is_running():
-                sizes = self._depot.sizes()
-        names = (re.fullmatch(rf"{self._run.round}\.([0-9]+)\.([0-9]+)\.log", n) for n in sizes)
-        return {(int(name[1]), int(name[2])): sizes[name[0]] for name in names if name}
-
-    def _earlier(self, unit: int, restarts: int) -> dict[int, Attempt]:
-        """What the unit's earlier Pods handed in."""
-        attempts: dict[int, Attempt] = {}
-        for count in range(restarts if self.job.handle["has_depot"] else 0):
-            attempts |= self._kept_attempts(unit, count, is_final=True)
-        return attempts
-
-    def _kept_attempts(
-        self, unit: int, restarts: int, *, is_final: bool = False
-    ) -> dict[int, Attempt]:
-        """With `is_final`, a log that the file Pod lacks is not looked for again."""
-        name = f"{self._run.round}.{unit}.{restarts}.log"
-        first = first_attempts(self._run, unit, restarts)[0]
-        transcript = Transcript(self._folder, self._run.token, name, first)
-        if not transcript.cursor.is_complete and (unit, restarts) in self._kept_logs:
-            path = self._folder.file(f"{name}.{os.urandom(4).hex()}")
-            self._depot.fetch(name, self._kept_logs[unit, restarts], path)
-            transcript.read_file(path)
-            os.unlink(path)
-        elif not transcript.cursor.is_complete and is_final:
-            transcript.read_file(os.devnull)
-        return transcript.attempts()
+            if self._has_depot and self._depot.wake():
+                return self._depot.contents().logs(self._run.round)
+        return {}
 
     def _ending(self) -> tuple[State, str | None]:
         if self.job.is_cancelled:
@@ -249,3 +359,7 @@ class Round:
 
     def _verdict_name(self, unit: int | None) -> str:
         return f"records/{self._run.round}.{'all' if unit is None else unit}.verdict"
+
+
+def _joined(*reasons: str | None) -> str | None:
+    return "; ".join(filter(None, reasons)) or None

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from shlex import quote
@@ -15,6 +14,7 @@ from gpulane.gpu.catalogue import model_matches
 from gpulane.job.model import Job, Mount
 from gpulane.launch.image import needs_apptainer
 from gpulane.launch.script import launcher
+from gpulane.launch.shell import text_beside
 from gpulane.launch.site import Run, Site
 from gpulane.targets.kubernetes import native, nodes, placement
 from gpulane.targets.kubernetes.connection import Manifest
@@ -34,8 +34,9 @@ GIVEN, OWN = "/gpulane/job", "/gpulane/run"  # the Secret, and a folder of the P
 LEASE, LEASE_S = f"{OWN}/lease", 60  # a shell's client touches this file at least this often
 _MOST_UNITS = 100_000  # Kubernetes' limit for a Job whose indexes fail one by one
 _PODS_AT_ONCE = 256  # more waiting Pods would only burden the scheduler
+_QUEUE = "kueue.x-k8s.io/queue-name"
 _GRACE_S = 10
-_HAND_IN_S = 120  # further grace, in which a stopped task's outputs leave its Pod; a log needs less
+_HAND_IN_S = 300  # further grace, in which a stopped task's files leave its Pod
 _OWN_FIELDS = {
     **dict.fromkeys(("name", "generateName"), "Use 'name'."),
     **dict.fromkeys(("completions", "completionMode"), "Use 'array'."),
@@ -72,40 +73,79 @@ def launcher_retries(run: Run) -> int:
 
 
 def script(name: str) -> str:
-    with open(os.path.join(os.path.dirname(__file__), "sh", name)) as file:
-        return file.read()
+    return text_beside(__file__, "sh", name)
 
 
-def scripts(run: Run) -> dict[str, str]:
+def scripts(run: Run, *, has_depot: bool) -> dict[str, str]:
     """The files that the Secret carries and a dry run may show."""
     if not has_launcher(run):
         return {}
-    if not run.interactive:
-        return {"launch.sh": _launcher(run), "pod.sh": script("pod.sh")}
-    hold = f"while sleep {LEASE_S} && rm {LEASE}; do :; done"
-    holder = replace(run.job, command=hold, setup=None)
-    placeholder = replace(run, job=holder, interactive=False)
-    return scripts(placeholder) | {"shell.sh": _launcher(run)}
+    if run.interactive:
+        hold = f"while sleep {LEASE_S} && rm {LEASE}; do :; done"
+        holder = replace(run, job=replace(run.job, command=hold, setup=None), interactive=False)
+        return scripts(holder, has_depot=False) | {"shell.sh": _launcher(run, has_depot=False)}
+    names = ["pod.sh", "courier.sh", *_hook_scripts(run, has_depot)]
+    return {"launch.sh": _launcher(run, has_depot)} | {name: script(name) for name in names}
 
 
-def _launcher(run: Run) -> str:
-    """`env` is left to secrets.sh, and `pack` to pod.sh, which hands in each task as it ends."""
+def _hook_scripts(run: Run, has_depot: bool) -> list[str]:
+    if not has_depot or run.has_remote_workdir:
+        return []
+    return ["carry.sh"] if _brings_files(run) else ["carry.sh", "workdir.sh"]
+
+
+def _brings_files(run: Run) -> bool:
+    """Whether its tasks run in a folder of their own, whatever the image's working folder is."""
+    return run.job.self_contained or run.has_inputs
+
+
+def _launcher(run: Run, has_depot: bool) -> str:
+    """`env` is left to secrets.sh, and `pack` to pod.sh, which sends each task's log in turn."""
     job = run.job
-    workdir = None if job.self_contained or run.has_inputs else '"$PWD"'
+    workdir = None if has_depot or _brings_files(run) else '"$PWD"'
     if run.has_remote_workdir:
         workdir = '"$HOME"' * job.workdir.startswith("~") + quote(job.workdir.removeprefix("~"))
-    finds_gpus = job.gpus.count and job.hand_over
-    prologue = "_gl_host=$GPULANE_HOST" + (_FIND_GPUS if finds_gpus else "\n")
+    prologue = ["_gl_host=$GPULANE_HOST"]
+    if job.gpus.count and job.hand_over:
+        prologue.append(_FIND_GPUS)
+    if run.interactive:
+        prologue.append("SHELL=$(command -v bash || echo sh)")
     site = Site(
         folder=OWN,
         workdir=workdir,
         restarts='"$2"',
         offered='"$_gl_seen"',
         streams=True,
-        prologue=prologue + "SHELL=$(command -v bash || echo sh)" * run.interactive,
+        prologue="\n".join(prologue),
     )
+    if hooks := _hook_scripts(run, has_depot):
+        site = _carrying(site, run, hooks)
     job = replace(job, image=None, env={}, pack=1, retries=launcher_retries(run))
     return launcher(replace(run, job=job, has_secrets=True), site)
+
+
+def _carrying(site: Site, run: Run, hooks: Sequence[str]) -> Site:
+    """The site with the hooks that take a task's folder from the depot and hand it in there."""
+    recall = 'recall_folder "$1"'
+    prologue = [
+        site.prologue,
+        *(f". {GIVEN}/{name}" for name in ("courier.sh", *hooks)),
+        f"task_count={run.count} has_outputs={int(bool(run.job.outputs))}",
+        recall if run.again else f'[ "$2" -eq 0 ] || {recall}',
+    ]
+    site = replace(
+        site,
+        carries=True,
+        prologue="\n".join(prologue),
+        collect="note_the_end; add_earlier_files",
+        room='"$(room_in_depot)"',
+        hand_in="hand_in_folder",
+    )
+    if "workdir.sh" not in hooks:
+        return site
+    complaint = "its earlier files can't be put in the image's working folder"
+    enter = f'enter_workdir "$_gl_work" || _gl_fail "{complaint}"'
+    return replace(site, enter=enter, collect="note_the_end; collect_workdir; add_earlier_files")
 
 
 def gpu_resource(job: Job, known: Sequence[Manifest] | None) -> str:
@@ -127,7 +167,7 @@ def job_manifest(
 ) -> Manifest:
     """`known` holds the nodes, where they can be listed and are to be believed."""
     job = run.job
-    _check(run)
+    _check(run, has_depot)
     template = _template(run, settings, known, has_depot)
     template = with_fragments(template, job.native.get("kubernetes", ()))
     spec = template["spec"]
@@ -168,7 +208,7 @@ def main_container(spec: Manifest) -> Manifest:
     return found
 
 
-def _check(run: Run) -> None:
+def _check(run: Run, has_depot: bool) -> None:
     job = run.job
     if job.image and needs_apptainer(job.image):
         raise Refused(
@@ -190,9 +230,17 @@ def _check(run: Run) -> None:
         raise Refused(f"'native' can't set the Job's {field}", fix=_OWN_FIELDS[field])
     if job.pack > 1 and (policies := extras.spec.keys() & {"podFailurePolicy", "successPolicy"}):
         raise Refused(f"Kubernetes can't honour 'pack' under a {min(policies)}, which counts Pods")
+    may_be_suspended = extras.spec.get("suspend") or _QUEUE in (extras.metadata.get("labels") or ())
+    if job.pack > 1 and may_be_suspended and not has_depot:
+        raise Refused(
+            "Kubernetes can't honour 'pack' without a file Pod in a Job that a queue may suspend, "
+            "since finished tasks would run again",
+            fix="Do without 'pack'.",
+        )
     needs_launcher = {
         "setup": job.setup,
         "inputs": job.inputs,
+        "data": job.data,
         "outputs": job.outputs,
         "sweep": not has_launcher(run) and not all(_is_index(job, n) for n in job.variables),
         "pack": job.pack > 1,
@@ -257,6 +305,7 @@ def _add_launcher(
             "GPULANE_RESTARTS": f"metadata.annotations['{RESTARTS}']",
             "GPULANE_FAILURES": f"metadata.annotations['{FAILURES}']",
             "GPULANE_HOST": "spec.nodeName",
+            "GPULANE_POD": "metadata.name",
         }
     )
     main["volumeMounts"] += [own, {"name": "gpulane-job", "mountPath": GIVEN, "readOnly": True}]
@@ -265,7 +314,7 @@ def _add_launcher(
         {"name": "gpulane-job", "secret": {"secretName": job_name(run)}},
     ]
     if has_depot:
-        spec["terminationGracePeriodSeconds"] += _HAND_IN_S if run.job.outputs else _GRACE_S
+        spec["terminationGracePeriodSeconds"] += _HAND_IN_S
         copy = settings.helper("gpulane-tools", ["cp", "/bin/busybox", OWN])
         spec["initContainers"] = [copy | {"volumeMounts": [own]}]
 

@@ -11,7 +11,8 @@ TOKEN, ROUND = "gpulane/token", "gpulane/round"
 INDEX = "batch.kubernetes.io/job-completion-index"
 RESTARTS = "batch.kubernetes.io/job-index-ignored-failure-count"
 FAILURES = "batch.kubernetes.io/job-index-failure-count"
-FILE_PODS = f"{TOKEN},!{ROUND}"  # as a selector
+FAMILY = "gpulane/files"  # of file Pods and their claims
+MANAGED = {"app.kubernetes.io/managed-by": "gpulane"}
 _MOST_TOKENS = 50
 
 
@@ -25,7 +26,16 @@ def job_name(run: Run) -> str:
 
 
 def own_labels(run: Run) -> dict[str, str]:
-    return {"app.kubernetes.io/managed-by": "gpulane", TOKEN: run.token}
+    return MANAGED | {TOKEN: run.token}
+
+
+def is_managed(subject: Manifest) -> bool:
+    return bool(MANAGED.items() <= (subject["metadata"].get("labels") or {}).items())
+
+
+def token_of(subject: Manifest) -> str | None:
+    token: str | None = (subject["metadata"].get("labels") or {}).get(TOKEN)
+    return token
 
 
 def job_labels(run: Run) -> dict[str, str]:

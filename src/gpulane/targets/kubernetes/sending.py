@@ -5,8 +5,9 @@ from __future__ import annotations
 import base64
 import os
 import shlex
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import PurePosixPath
 
 import msgspec
 
@@ -16,25 +17,44 @@ from gpulane.launch.site import Run
 from gpulane.store.folder import JobFolder
 from gpulane.targets.capacity import require_capacity
 from gpulane.targets.contract import Receipt, Request, Submission
-from gpulane.targets.kubernetes import job_manifest, keeping, labels, native, nodes, placement
+from gpulane.targets.kubernetes import (
+    disks,
+    job_manifest,
+    keeping,
+    labels,
+    native,
+    nodes,
+    placement,
+)
 from gpulane.targets.kubernetes.connection import Cluster, Manifest, Rejected
-from gpulane.targets.kubernetes.depot import PORT, Depot
-from gpulane.targets.kubernetes.job_manifest import has_launcher, script
+from gpulane.targets.kubernetes.depot import Depot
+from gpulane.targets.kubernetes.file_pod import START_PATIENCE_S
+from gpulane.targets.kubernetes.job_manifest import has_launcher
+from gpulane.targets.kubernetes.keeping import Choice, NoFilePod
 from gpulane.targets.kubernetes.services import WITHHELD
 from gpulane.targets.kubernetes.settings import Settings
 from gpulane.targets.kubernetes.write import manifest_text
 
 _SECRET_BYTES = 1_000_000  # of the 1 MiB that a Secret holds
-_HANDLE, _DEPOT = "cluster.json", "depot.json"
+_HANDLE = "cluster.json"
+_PATIENCE_WITHOUT_FILES_S = 120  # such a job can do without a file Pod
 _OWN_COMMAND = (
-    "the image runs its own command, with no launcher: its errors are part of its output, its "
-    "GPUs go unchecked and unrecorded, and its time limit includes pulling the image"
+    "the image runs its own command, with no launcher: what it writes outside its mounts goes with "
+    "its Pod, as does a log that gpulane hasn't read by then. Its errors are part of its output, "
+    "its GPUs go unchecked and unrecorded, and its time limit includes pulling the image"
 )
 _LATE_TTL = f"{native.TTL} is set once gpulane has read the results, as no file Pod keeps them"
+_NO_CLAIM = (
+    "the job's files have no volume claim, so they are lost if its file Pod goes before a command "
+    "has seen the job end"
+)
 
 
-class NoDepot(Refused):
-    """The file Pod can't be had, and nothing has been sent."""
+class Fallback(msgspec.Struct, frozen=True):
+    """What a job without files has turned out to have to do without, and why."""
+
+    cause: str
+    has_file_pod: bool  # if so, only the claim is given up
 
 
 def plan(
@@ -42,19 +62,15 @@ def plan(
     settings: Settings,
     submission: Submission,
     depot: Depot,
-    obstacle: str | None = None,
+    fallback: Fallback | None = None,
 ) -> Request:
-    """`obstacle` says why a job without files must do without a file Pod."""
     run, job = submission.run, submission.run.job
-    extras, warnings = native.extras(job), [] if has_launcher(run) else [_OWN_COMMAND]
-    has_depot = job.self_contained
-    if not has_depot and keeping.is_wanted(settings, submission):
-        if settings.keep_logs == "auto":
-            obstacle = obstacle or keeping.lack_of_room(cluster)
-        has_depot = not obstacle
-        warnings += [keeping.warning(submission, obstacle)] if obstacle else []
-    warnings += [_LATE_TTL] * (native.TTL in extras.spec and not has_depot)
+    extras = native.extras(job)
     known = None if submission.force else nodes.visible_nodes(cluster)
+    choice, warnings = _choose_file_pod(cluster, settings, submission, depot, known, fallback)
+    has_depot = choice is not None
+    if native.TTL in extras.spec and not has_depot:
+        warnings.append(_LATE_TTL)
     manifest = job_manifest.job_manifest(run, settings, known, has_depot=has_depot)
     spec = manifest["spec"]["template"]["spec"]
     main = job_manifest.main_container(spec)
@@ -67,59 +83,108 @@ def plan(
                 f"'mounts' names the volume claim '{claim}', which {cluster.namespace} lacks",
                 fix="Give a claim's name, or an absolute path on the node.",
             )
-    scripts = job_manifest.scripts(run)
-    helpers = []
-    if has_depot:
-        if "securityContext" in main:
-            spec["initContainers"][0].setdefault("securityContext", main["securityContext"])
-        helpers = depot.manifests(settings, spec, main)
+    scripts = job_manifest.scripts(run, has_depot=has_depot)
+    if has_depot and "securityContext" in main:
+        spec["initContainers"][0].setdefault("securityContext", main["securityContext"])
+    if has_depot and run.has_remote_workdir and not _lies_on_a_volume(job.workdir, main):
+        warnings.append(
+            f"the job runs in place, so what it writes in {job.workdir} goes with its Pod"
+        )
     files = {
         "job.yaml": manifest_text(manifest),
         "secret.yaml": _secret_preview(run, scripts, has_depot),
     }
     if extras.objects:
         files["objects.yaml"] = "---\n".join(draft.text for draft in extras.objects)
-    if helpers:
-        secret = depot.object(
-            "Secret", stringData={"depot.sh": script("depot.sh"), "key": WITHHELD}
-        )
-        files["files.yaml"] = "---\n".join(map(manifest_text, [secret, *helpers]))
+    if choice:
+        files["files.yaml"] = "---\n".join(map(manifest_text, choice.objects))
     return Request(
         files=files | scripts,
         warnings=tuple(warnings),
-        notes={"job": manifest, "helpers": helpers},
+        notes={"job": manifest, "file_pod": choice},
     )
 
 
-def send(
+def _choose_file_pod(
     cluster: Cluster,
+    settings: Settings,
     submission: Submission,
-    request: Request,
     depot: Depot,
-    notify: Callable[[str], None],
-) -> Receipt:
+    known: Sequence[Manifest] | None,
+    fallback: Fallback | None,
+) -> tuple[Choice | None, list[str]]:
+    """The job's file Pod, if it gets one, and warnings of what the job may lose."""
+    run, job = submission.run, submission.run.job
+    if not has_launcher(run):
+        return None, [_OWN_COMMAND]
+    if run.interactive:
+        return None, []
+    if run.again and depot.state.round and depot.exists():
+        return Choice(depot.objects, depot.state.may_stay), []
+    if settings.keep_logs == "never" and not job.self_contained:
+        return None, [_without_file_pod(run, "the target's keep_logs is never")]
+    if fallback and not fallback.has_file_pod:
+        return None, [_without_file_pod(run, fallback.cause)]
+    template = job_manifest.job_manifest(run, settings, known, has_depot=True)["spec"]["template"]
+    main = job_manifest.main_container(template["spec"])
+    try:
+        choice = keeping.choose(
+            cluster, settings, submission, template["spec"], main, may_claim=not fallback
+        )
+    except NoFilePod as error:
+        if job.self_contained or settings.keep_logs == "always":
+            raise
+        return None, [_without_file_pod(run, error.message)]
+    if choice.has_claim:
+        return choice, []
+    return choice, [f"{_NO_CLAIM}, since {fallback.cause}" if fallback else _NO_CLAIM]
+
+
+def _without_file_pod(run: Run, cause: str) -> str:
+    loss = (
+        "what a task writes outside its mounts goes with its Pod, as does a log that gpulane "
+        "hasn't read by then"
+    )
+    if run.job.pack > 1:
+        loss += ", and an evicted or suspended pack fails"
+    return f"{loss}. The job has no file Pod, since {cause}"
+
+
+def _lies_on_a_volume(folder: str, main: Manifest) -> bool:
+    mounts = (mount["mountPath"] for mount in main.get("volumeMounts", ()))
+    return any(PurePosixPath(folder).is_relative_to(mount) for mount in mounts)
+
+
+def send(cluster: Cluster, submission: Submission, request: Request, depot: Depot) -> Receipt:
     run, folder = submission.run, submission.folder
-    helpers = request.notes["helpers"]
-    handle = {"cluster": cluster.address, "force": submission.force, "has_depot": bool(helpers)}
+    choice: Choice | None = request.notes["file_pod"]
+    handle = {"cluster": cluster.address, "force": submission.force, "has_depot": bool(choice)}
     folder.write(_HANDLE, msgspec.json.encode(handle))
     content = _secret_content(run, folder, request)
     try:
         _apply_objects(cluster, run, request.notes["job"])
-        if helpers:
-            content["depot"] = _open_depot(run, folder, helpers, depot, notify)
+        if choice:
+            content["depot"] = _open_depot(submission, choice, depot, "inputs.tar" in content)
         if run.again:  # a killed `retry` may have left one
-            cluster.delete(cluster.path("secrets", labels.job_name(run)))
+            _delete_own(cluster, "secrets", run)
         encoded = {name: base64.b64encode(data).decode() for name, data in content.items()}
         cluster.create(cluster.path("secrets"), _secret(run, data=encoded))
         created = cluster.create(cluster.path("jobs"), request.notes["job"])
         if "backoffLimitPerIndex" not in created["spec"]:  # failed tasks would run again
-            cluster.delete(cluster.path("jobs", labels.job_name(run)))
+            _delete_own(cluster, "jobs", run)
             raise Refused("this cluster is too old: jobs need Kubernetes 1.29 or newer")
     except Refused:
-        with suppress(Unreachable):
+        with suppress(Unreachable, Refused):
             _withdraw(cluster, run, handle, depot)
         raise
     return _adopt(cluster, created, handle)
+
+
+def redirect(cluster: Cluster, run: Run, depot: Depot, address: str) -> None:
+    """Tell the tasks of their file Pod's new address. That takes a minute or so to reach them."""
+    directions = base64.b64encode(depot.directions(address)).decode()
+    cluster.patch(cluster.path("secrets", labels.job_name(run)), {"data": {"depot": directions}})
+    depot.note(address=address)
 
 
 def handle_in(folder: JobFolder) -> Manifest | None:
@@ -130,18 +195,24 @@ def handle_in(folder: JobFolder) -> Manifest | None:
 
 
 def recover(cluster: Cluster, run: Run, handle: Manifest, depot: Depot) -> Receipt | None:
-    name = labels.job_name(run)
-    found = cluster.find(cluster.path("jobs", name))
-    if found and cluster.find(cluster.path("secrets", name)):
+    found = _find_own(cluster, "jobs", run)
+    if found and _find_own(cluster, "secrets", run):
         return _adopt(cluster, found, handle)
     if found:  # It arrived after an earlier look had cleared its way, and can't start.
-        cluster.delete(cluster.path("jobs", name))
+        _delete_own(cluster, "jobs", run)
     _withdraw(cluster, run, handle, depot)
     return None
 
 
-def restart_depot(folder: JobFolder, depot: Depot, notify: Callable[[str], None]) -> str:
-    return depot.start(msgspec.json.decode(folder.read(_DEPOT)), notify)
+def _find_own(cluster: Cluster, resource: str, run: Run) -> Manifest | None:
+    """The round's Job or Secret, unless another's has that name."""
+    found = cluster.find(cluster.path(resource, labels.job_name(run)))
+    return found if found and labels.token_of(found) == run.token else None
+
+
+def _delete_own(cluster: Cluster, resource: str, run: Run) -> None:
+    if found := _find_own(cluster, resource, run):
+        cluster.delete_as_seen(cluster.path(resource, labels.job_name(run)), found)
 
 
 def _apply_objects(cluster: Cluster, run: Run, job: Manifest) -> None:
@@ -156,24 +227,23 @@ def _apply_objects(cluster: Cluster, run: Run, job: Manifest) -> None:
 
 
 def _open_depot(
-    run: Run,
-    folder: JobFolder,
-    helpers: Sequence[Manifest],
-    depot: Depot,
-    notify: Callable[[str], None],
+    submission: Submission, choice: Choice, depot: Depot, are_inputs_in_secret: bool
 ) -> bytes:
-    """Gives the line that tells pod.sh of it."""
-    key = os.urandom(16).hex()
-    with suppress(FileNotFoundError):
-        key = msgspec.json.decode(folder.read(_DEPOT))[0]["stringData"]["key"]
-    secret = depot.object("Secret", stringData={"depot.sh": script("depot.sh"), "key": key})
-    folder.write(_DEPOT, msgspec.json.encode([secret, *helpers]))
-    try:
-        address = restart_depot(folder, depot, notify)
-    except Refused as error:
-        raise NoDepot(error.message, fix=error.fix) from error
-    size = depot.send_inputs() if run.has_inputs and run.job.self_contained else 0
-    return f"{address} {PORT} {key} {size}\n".encode()
+    """Gives the line that tells the tasks' Pods of it."""
+    run, folder = submission.run, submission.folder
+    if not depot.state.round:  # One of release 0.1 can't serve today's Pods.
+        disks.settle(depot, 0, may_stay=False)
+    wanted = {"inputs": run.has_inputs and not are_inputs_in_secret, "data": run.has_data}
+    archives = {name: folder.file(f"{name}.tar") for name in wanted if wanted[name]}
+    patience_s = START_PATIENCE_S if run.job.self_contained else _PATIENCE_WITHOUT_FILES_S
+    with depot.alone():
+        try:
+            depot.open(choice.objects, patience_s, may_stay=choice.may_stay)
+        except Refused as error:
+            raise NoFilePod(error.message, fix=error.fix) from error
+        disks.supply(depot, run, folder, archives)
+        depot.note(archives=tuple(archives))
+    return depot.directions(depot.state.address)
 
 
 def _adopt(cluster: Cluster, created: Manifest, handle: Manifest) -> Receipt:
@@ -187,8 +257,10 @@ def _adopt(cluster: Cluster, created: Manifest, handle: Manifest) -> Receipt:
 
 def _withdraw(cluster: Cluster, run: Run, handle: Manifest, depot: Depot) -> None:
     with suppress(Rejected):
-        cluster.delete(cluster.path("secrets", labels.job_name(run)))
-    if handle["has_depot"] and not (run.again and run.job.outputs):  # an earlier round's may wait
+        _delete_own(cluster, "secrets", run)
+    if handle["has_depot"] and run.again and depot.state.had_files:
+        disks.settle(depot, run.round, may_stay=False)
+    elif handle["has_depot"] and depot.state.round == run.round:
         depot.remove()
 
 
@@ -222,10 +294,11 @@ def _secret_content(run: Run, folder: JobFolder, request: Request) -> dict[str, 
             fix="Split the job, or put its list in a file under 'inputs' and use 'array'.",
         )
     if run.has_inputs and not run.job.self_contained:
-        if os.path.getsize(folder.file("inputs.tar")) > room:
+        if os.path.getsize(folder.file("inputs.tar")) <= room:
+            content["inputs.tar"] = folder.read("inputs.tar")
+        elif not request.notes["file_pod"]:
             raise Refused(
-                "the script that the command names is too large to travel with it",
+                "the script that the command names is too large to travel without a file Pod",
                 fix="Name it under 'inputs' too.",
             )
-        content["inputs.tar"] = folder.read("inputs.tar")
     return content

@@ -25,7 +25,7 @@ OPTIONS = {
     "helper_image": f"A static BusyBox, which moves files (default: {_HELPER_IMAGE})",
     "storage_class": "For the claim that holds a job's files, or none (default: the cluster's)",
     "storage": f"The size of that claim (default: {_STORAGE})",
-    "keep_logs": "Whether a small Pod keeps logs past their own: auto (default), always or never",
+    "keep_logs": "Whether a job that names no files gets a file Pod: auto (default), always, never",
 }
 
 

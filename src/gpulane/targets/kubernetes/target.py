@@ -19,6 +19,7 @@ from gpulane.targets.kubernetes.settings import OPTIONS, Settings
 from gpulane.targets.support import Support, all_but
 
 if TYPE_CHECKING:
+    from gpulane.targets.disk import Disk
     from gpulane.targets.kubernetes.connection import Cluster
     from gpulane.targets.kubernetes.depot import Depot
     from gpulane.targets.kubernetes.tracker import Tracker
@@ -36,6 +37,7 @@ class KubernetesTarget(Target):
             "runtime": Support("approximate", "the cluster's own runtime runs the image"),
             "mounts": Support("yes", "a volume claim's name, or an absolute path on the node"),
             "after": Support("no", "a Job can't wait for another without a client or a controller"),
+            "shell": Support("yes", "what a shell writes outside its mounts goes with its Pod"),
             "nodes": Support("no", "a Job can't start its Pods on several nodes together"),
         }
     )
@@ -45,7 +47,7 @@ class KubernetesTarget(Target):
         super().__init__(entry, store)
         self._settings = Settings.of(entry.options)
         self._trackers: dict[str, Tracker] = {}
-        self._warned = ""
+        self._warned: set[str] = set()
 
     @classmethod
     def is_present(cls) -> bool:
@@ -67,20 +69,31 @@ class KubernetesTarget(Target):
         return plan(cluster, self._settings, submission, self._depot(submission))
 
     def submit(self, submission: Submission, request: Request) -> Receipt:
-        from gpulane.targets.kubernetes.sending import NoDepot, plan, send
+        from gpulane.targets.transport.cache import Cache
+
+        with Cache(self.store.path).archives(submission):
+            return self._send(submission, request)
+
+    def _send(self, submission: Submission, request: Request) -> Receipt:
+        """A job without files does without a claim, and then a file Pod, that can't be had."""
+        from gpulane.targets.kubernetes import sending
+        from gpulane.targets.kubernetes.keeping import NoFilePod
 
         cluster, depot = self._cluster(submission), self._depot(submission)
-        try:
-            return send(cluster, submission, request, depot, self.on_notice)
-        except NoDepot as error:
-            if submission.run.job.self_contained or self._settings.keep_logs == "always":
-                raise
-            plainer = plan(cluster, self._settings, submission, depot, error.message)
-        for warning in plainer.warnings:
-            self.on_notice(f"warning: {warning}")
-        for name, content in plainer.files.items():
-            submission.folder.write(name, content)
-        return send(cluster, submission, plainer, depot, self.on_notice)
+        while True:
+            try:
+                return sending.send(cluster, submission, request, depot)
+            except NoFilePod as error:
+                had_claim = request.notes["file_pod"].has_claim
+                has_files = submission.run.job.self_contained or depot.state.had_files
+                if has_files or (self._settings.keep_logs == "always" and not had_claim):
+                    raise
+                fallback = sending.Fallback(error.message, has_file_pod=had_claim)
+            request = sending.plan(cluster, self._settings, submission, depot, fallback)
+            for warning in request.warnings:
+                self.on_notice(f"warning: {warning}")
+            for name, content in request.files.items():
+                submission.folder.write(name, content)
 
     def recover(self, job: StoredJob, run: Run) -> Receipt | None:
         from gpulane.targets.kubernetes.sending import handle_in, recover
@@ -111,13 +124,24 @@ class KubernetesTarget(Target):
     def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
         try:
             with self._following(job.handle) as tracker:
-                tracker.pull_logs(job, tasks)
+                for warning in tracker.pull_logs(job, tasks):
+                    self._warn_once(warning)
         except Unreachable as error:
             self._warn_once(f"the logs may be behind: {error.message}")
 
-    def pull_outputs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
+    def disks(self, job: StoredJob, tasks: Sequence[Task]) -> Iterator[tuple[Disk, Sequence[Task]]]:
+        from gpulane.targets.kubernetes.depot import state_in
+
+        if job.has_ended and state_in(self.store.folder(job)).stage == "gone":
+            yield from super().disks(job, tasks)  # which needs no cluster
+            return
         with self._following(job.handle) as tracker:
-            tracker.pull_outputs(job, tasks)
+            found = tracker.disks(job, tasks)
+        yield from found
+
+    def tidy(self, job: StoredJob) -> None:
+        with self._following(job.handle) as tracker:
+            tracker.tidy(job)
 
     def explain(self, job: StoredJob) -> list[str]:
         with self._following(job.handle) as tracker:
@@ -137,14 +161,15 @@ class KubernetesTarget(Target):
         return attach(tracker.cluster, tracker.await_pod(job))
 
     def _warn_once(self, warning: str) -> None:
-        if warning != self._warned:
-            self._warned = warning
+        if warning not in self._warned:
+            self._warned.add(warning)
             self.on_notice(f"warning: {warning}")
 
     def _depot(self, submission: Submission) -> Depot:
         from gpulane.targets.kubernetes.depot import Depot
 
-        return Depot(self._cluster(submission), submission.run, submission.folder, self.on_transfer)
+        cluster = self._cluster(submission)
+        return Depot(cluster, submission.run, submission.folder, self.on_notice, self.on_transfer)
 
     def _cluster(self, submission: Submission) -> Cluster:
         """Where the round before went, or else the target's. A job may name its namespace."""

@@ -13,27 +13,23 @@ from gpulane.errors import Unreachable
 from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, Task
 from gpulane.launch.record import Attempt
 from gpulane.launch.site import Run
-from gpulane.store.folder import JobFolder
 from gpulane.targets.kubernetes import failure_policy, labels, trouble
-from gpulane.targets.kubernetes.connection import Cluster, Manifest
-from gpulane.targets.kubernetes.job_manifest import has_launcher, launcher_retries
+from gpulane.targets.kubernetes.connection import Cluster, Manifest, Rejected
+from gpulane.targets.kubernetes.job_manifest import has_launcher
+from gpulane.targets.kubernetes.starts import Start, Starts, first_attempts
 from gpulane.targets.kubernetes.transcript import Transcript
 
 _LOG_PATIENCE_S = 300  # for the kubelet of an ended Pod whose log alone tells its tasks apart
 
 
-def first_attempts(run: Run, unit: int, restarts: int) -> list[tuple[int, int]]:
-    """The unit's tasks, each with the attempt that it starts at in this Pod."""
-    step = launcher_retries(run) + 1
-    return [(task, attempt + restarts * step) for task, attempt in run.starts_of(unit)]
-
-
 class TaskPod:
-    def __init__(self, pod: Manifest, run: Run, folder: JobFolder) -> None:
-        self.manifest, self._run, self._folder = pod, run, folder
+    def __init__(self, pod: Manifest, run: Run, starts: Starts) -> None:
+        """`starts` is of the Pod's unit."""
+        self.manifest, self._run, self._starts = pod, run, starts
         self.name: str = pod["metadata"]["name"]
         self.unit = labels.number(pod, labels.INDEX)
-        self.restarts = labels.number(pod, labels.RESTARTS) + labels.number(pod, labels.FAILURES)
+        # The earlier Pods of its unit, as Kubernetes has counted them since the last suspension.
+        self.counted = labels.number(pod, labels.RESTARTS) + labels.number(pod, labels.FAILURES)
         self.is_deleted = "deletionTimestamp" in pod["metadata"]
         self._status: Manifest = pod.get("status", {})
         states = {each["name"]: each["state"] for each in trouble.container_statuses(pod)}
@@ -50,17 +46,42 @@ class TaskPod:
         Restarts count anew after a suspension, so they only tell apart Pods of the same second.
         """
         created = self.manifest["metadata"]["creationTimestamp"]
-        return self.unit, created, self.restarts, not self.is_deleted, self.has_started
+        return self.unit, created, self.counted, not self.is_deleted, self.has_started
+
+    @property
+    def number(self) -> int:
+        """Among the Pods of its unit."""
+        start = self._starts.of(self.name)
+        return start.number if start else max(self.counted, self._starts.next_number)
 
     @cached_property
     def transcript(self) -> Transcript:
-        first = first_attempts(self._run, self.unit, self.restarts)[0]
-        return Transcript(self._folder, self._run.token, self.name, first)
+        unstarted = Start(pod=self.name, number=self.number, told=self.number)
+        return self._starts.transcript(self._starts.of(self.name) or unstarted)
+
+    def has_printed(self, cluster: Cluster) -> bool:
+        path, query = cluster.path("pods", self.name, "log"), {"container": labels.MAIN}
+        with (
+            suppress(Rejected, Unreachable),
+            cluster.stream("GET", path, params=query | {"limitBytes": "1"}) as response,
+        ):
+            return bool(response.read())
+        return False
 
     def pull_log(self, cluster: Cluster) -> None:
-        if self.has_started:
-            is_framed = has_launcher(self._run)
-            self.transcript.pull(cluster, self.name, has_ended=self.has_ended, is_framed=is_framed)
+        start = self._starts.of(self.name)
+        if not (self.has_started and start) or start.is_settled:
+            return
+        times = self._main.get("running") or self._end
+        has_run = self._end.get("reason") not in ("StartError", "ContainerCannotRun")
+        self.transcript.pull(
+            cluster,
+            self.name,
+            has_ended=self.has_ended,
+            is_framed=has_launcher(self._run) and has_run,
+            began=(has_run and trouble.seconds(times.get("startedAt"))) or time.time(),
+            ended=trouble.seconds(times.get("finishedAt")) or 0,
+        )
 
     def catch_up(self, cluster: Cluster) -> None:
         """Read the log where the Pod's status doesn't say enough. A node may be out of reach."""
@@ -83,7 +104,8 @@ class TaskPod:
         """Whether it has ended with results that only its log holds, which may yet be read."""
         age = time.time() - (trouble.seconds(self._end.get("finishedAt")) or 0)
         needs_log = self._run.job.pack > 1 and bool(self._end.get("exitCode"))
-        is_unread = needs_log and not self.transcript.cursor.is_complete
+        start = self._starts.of(self.name)
+        is_unread = needs_log and not (start and start.is_settled)
         return is_unread and age < _LOG_PATIENCE_S and not self.is_deleted
 
     def tasks(
@@ -93,7 +115,7 @@ class TaskPod:
 
         Without a `job` that carries on, a task that was stopped is left running for the caller.
         """
-        starts = first_attempts(self._run, self.unit, self.restarts)
+        starts = first_attempts(self._run, self.unit, self.number)
         told = [
             self._told(task, number, attempts.get(task))
             for task, number in starts
@@ -109,9 +131,9 @@ class TaskPod:
             return [self._meanwhile(task) for task in told]
         has_failed = self._end.get("exitCode") != 0 or self._status.get("phase") == "Failed"
         if job and has_failed and (reason := failure_policy.reason_to_replace(job, self.manifest)):
-            # Kubernetes doesn't count a suspension, so the next Pod takes the same numbers.
-            restarts = self.restarts + (not failure_policy.was_suspended(job, self.manifest))
-            again = dict(first_attempts(self._run, self.unit, restarts))
+            counted = self.counted + (not failure_policy.was_suspended(job, self.manifest))
+            following = max(counted, self._starts.next_number)
+            again = dict(first_attempts(self._run, self.unit, following))
             return [
                 task
                 if self._is_handed_in(task) or (task.has_ended and task.index in finished)
@@ -133,7 +155,7 @@ class TaskPod:
         return Task(index=index, attempt=number, state="running", host=host, started=started)
 
     def _is_handed_in(self, task: Task) -> bool:
-        """The next task of a pack begins only once this one's errors and outputs have left."""
+        """The next task of a pack begins only once this one's errors and files have left."""
         return task.has_ended and self.transcript.cursor.errors_at > task.index
 
     def _meanwhile(self, task: Task) -> Task:
@@ -145,7 +167,9 @@ class TaskPod:
         """A task as its record has it, unless the Pod knows better."""
         if not task.has_ended:
             return task
-        if (complaint := self._complaint()) and not self._is_handed_in(task):
+        # Release 0.1, whose Pods lack this variable, handed in after the task's end was recorded.
+        is_handed_in = self._is_handed_in(task) or "GPULANE_POD" in self._environment()
+        if (complaint := self._complaint()) and not is_handed_in:
             code = task.exit_code or GPULANE_FAILURE
             return replace(
                 task, state="failed", exit_code=code, reason=complaint, has_outputs=False
@@ -166,14 +190,19 @@ class TaskPod:
         if self._end.get("reason") == "ContainerStatusUnknown" and not self.is_deleted:
             return replace(task, state="lost", reason=cause or "its node lost track of its Pod")
         if job.pack > 1 and task.state == "pending":
-            cursor = self.transcript.cursor
-            if self.has_started and (cursor.has_gap or not cursor.is_complete):
+            start = self._starts.of(self.name)
+            if start and not start.is_whole:
                 return replace(task, state="lost", reason="its part of the Pod's log is gone")
-            if self.restarts and not self.transcript.attempts():
+            is_unsure = any(not each.is_whole for each in self._starts.all)
+            if is_unsure or (self.number and not self.transcript.attempts()):
                 reason = f"an earlier Pod may have run it, and then {cause or 'its log was lost'}"
                 return replace(task, state="lost", reason=reason)
             return replace(task, state="failed", reason=cause or "its Pod ended before its turn")
         return replace(task, state="failed", exit_code=code, reason=cause)
+
+    def _environment(self) -> list[str]:
+        containers = self.manifest["spec"]["containers"]
+        return [variable["name"] for each in containers for variable in each.get("env") or ()]
 
     def _is_past_deadline(self) -> bool:
         """The container's end may be reported a moment before the Pod's reason."""

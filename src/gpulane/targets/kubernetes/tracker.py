@@ -2,28 +2,28 @@
 
 from __future__ import annotations
 
+import math
 import os
-import tarfile
 import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 
-from msgspec.structs import replace
-
-from gpulane.errors import GpulaneError, Refused, Unreachable
+from gpulane.errors import Refused, Unreachable
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob
-from gpulane.targets.kubernetes import labels, native, sending
-from gpulane.targets.kubernetes.connection import Cluster, Manifest, Rejected
+from gpulane.targets.disk import Disk
+from gpulane.targets.kubernetes import disks, file_pod, labels, native, sending
+from gpulane.targets.kubernetes.connection import Cluster, Conflict, Manifest, Rejected
 from gpulane.targets.kubernetes.depot import Depot, OnTransfer
 from gpulane.targets.kubernetes.following import BEHIND, Round
 from gpulane.targets.kubernetes.watching import Watch, watching
 
 _QUICKEST_TICK_S, _SLOWEST_TICK_S = 0.25, 2
+_FILE_POD_CHECK_S = 10
 _PAUSE_PER_POD_S = 0.0005
 
 
@@ -34,11 +34,12 @@ class Tracker:
         self.cluster, self._store = cluster, store
         self._notify, self._on_transfer = notify, on_transfer
         self._watched: dict[str, tuple[Watch, Watch]] = {}  # of Jobs and of Pods, by token
+        self._file_pods: dict[str, tuple[float, Manifest | None]] = {}  # as last seen, and when
         self._runs: dict[tuple[str, int], Run] = {}
 
     def depot(self, job: StoredJob, run: Run | None = None) -> Depot:
         run = run or self._run(job)
-        return Depot(self.cluster, run, self._store.folder(job), self._on_transfer)
+        return Depot(self.cluster, run, self._store.folder(job), self._notify, self._on_transfer)
 
     def poll(self, jobs: Sequence[StoredJob]) -> list[Progress]:
         news = []
@@ -48,9 +49,9 @@ class Tracker:
             news.append(progress := look.progress(known))
             known |= {task.index: task for task in progress.tasks}
             has_ended = progress.end_rest or sum(t.has_ended for t in known.values()) == job.size
-            if has_ended and not job.has_ended and job.handle["has_depot"]:
-                self._wind_up(job, progress, [task for task in known.values() if task.has_outputs])
-            elif has_ended and not job.has_ended:
+            if not has_ended and job.handle["has_depot"]:
+                self._keep_file_pod(job)
+            elif has_ended and not job.has_ended and not job.handle["has_depot"]:
                 self._set_lifetime(job, progress)
         return news
 
@@ -92,26 +93,63 @@ class Tracker:
 
     def cancel(self, job: StoredJob) -> None:
         [look] = self._look([job])
-        for pods in look.pods.values():
-            with suppress(Unreachable):
-                pods[-1].pull_log(self.cluster)
+        for unit in look.pods:
+            with suppress(Unreachable, OSError):
+                look.pull_logs(unit)
         look.delete_job()
 
-    def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
-        """The poll that saw a task end has copied its log, unless its node didn't answer."""
+    def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> list[str]:
+        """Gives warnings of what is missing for now.
+
+        The poll that saw a task end has copied its log, unless its node didn't answer.
+        """
         is_behind = os.path.exists(self._store.folder(job).file(BEHIND))
         if not (tasks := [task for task in tasks if is_behind or not task.has_ended]):
-            return
+            return []
         [look] = self._look([job])
-        units = {look.unit_of(task.index) for task in tasks}
-        for pod in (pod for unit, pods in look.pods.items() if unit in units for pod in pods):
-            pod.pull_log(self.cluster)
+        units = {look.unit_of(task.index): task for task in tasks}
+        return [
+            f"task {task.index} of job {job.id}: {lack}"
+            for unit, task in units.items()
+            if unit is not None and (task.has_ended or unit in look.pods)
+            if (lack := look.pull_logs(unit))
+        ]
 
-    def pull_outputs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
-        self._copy_outputs(job, tasks)
+    def disks(self, job: StoredJob, tasks: Sequence[Task]) -> list[tuple[Disk, Sequence[Task]]]:
+        depot, found = self.depot(job), []
         if job.has_ended:
-            with suppress(Unreachable):
-                self.depot(job).remove()
+            self.tidy(job)
+        elif job.handle["has_depot"] and depot.state.round:
+            [look] = self._look([job])
+            for task in tasks:
+                if task.state == "running" and (pod := look.running_pod(task.index)):
+                    found.append((disks.in_task_pod(self.cluster, pod, task.index), [task]))
+        running = {task.index for _, [task] in found}
+        others = [task for task in tasks if task.index not in running]
+        return [*found, *(disks.at_rest(depot, self._store.folder(job), others) if others else ())]
+
+    def tidy(self, job: StoredJob) -> None:
+        """The file Pod may wait for the next job, unless this one was cut short."""
+        depot, folder = self.depot(job), self._store.folder(job)
+        stage = depot.state.stage
+        if stage == "busy":
+            has_run_its_course = job.exit_code is not None and not job.is_cancelled
+            is_removed = disks.settle(depot, job.round, may_stay=has_run_its_course)
+            if is_removed and job.is_cancelled:
+                depot.pod.await_removal()
+        if stage == "gone" or depot.exists():
+            return
+        lost = [
+            task.index
+            for task in self._store.tasks_changed(job, 0)
+            if disks.has_files(task) and not disks.is_here(folder, task.index)
+        ]
+        if lost:
+            more = f" and {len(lost) - 1:,} more" if lost[1:] else ""
+            self._notify(
+                f"warning: the files of task {lost[0]}{more} of job {job.id} were lost with "
+                f"{depot.pod.name}"
+            )
 
     def explain(self, job: StoredJob) -> list[str]:
         [look] = self._look([job])
@@ -129,9 +167,10 @@ class Tracker:
         selector = f"{labels.TOKEN}={job.token}"
         for resource in ("jobs", "secrets"):
             for each in self.cluster.items(self.cluster.path(resource), labelSelector=selector):
-                self.cluster.delete(self.cluster.path(resource, each["metadata"]["name"]))
-        if job.handle.get("has_depot"):
-            self.depot(job).remove()
+                path = self.cluster.path(resource, each["metadata"]["name"])
+                with suppress(Conflict):
+                    self.cluster.delete_as_seen(path, each)
+        self.depot(job).remove()
 
     def _run(self, job: StoredJob) -> Run:
         if (key := (job.token, job.round)) not in self._runs:
@@ -171,17 +210,23 @@ class Tracker:
         now = self._store.get(job.id)
         return now if now and now.round == job.round else job
 
-    def _wind_up(self, job: StoredJob, progress: Progress, with_outputs: list[Task]) -> None:
-        """The file Pod outlasts a job only to keep outputs, and never outlasts a cancel."""
+    def _keep_file_pod(self, job: StoredJob) -> None:
+        """Start a lost file Pod again from its claim, and tell the tasks where it is."""
         depot = self.depot(job)
-        if job.is_cancelled and depot.is_running():
-            self._copy_outputs(job, with_outputs)
-        if progress.end_rest:  # What the file Pod told is stored before another client misses it.
-            self._store.apply(replace(progress, end_rest=None))
-        if job.is_cancelled or not self._unfetched(job, with_outputs):
-            depot.remove()
-        if job.is_cancelled:
-            depot.await_removal()
+        if depot.state.round != job.round or not depot.pod.has_claim:
+            return
+        with suppress(Refused):
+            seen, pod = self._file_pods.get(depot.pod.name, (-math.inf, None))
+            if time.monotonic() > seen + _FILE_POD_CHECK_S:
+                self._file_pods[depot.pod.name] = (time.monotonic(), None)
+                pod = depot.pod.find()
+                if (not pod or file_pod.has_ended(pod)) and depot.exists():
+                    pod = depot.pod.start(self._notify, _FILE_POD_CHECK_S)
+                self._file_pods[depot.pod.name] = (time.monotonic(), pod)
+            if pod and file_pod.is_running(pod) and pod["status"]["podIP"] != depot.state.address:
+                self._file_pods[depot.pod.name] = (time.monotonic(), pod := depot.pod.find())
+                if pod and file_pod.is_running(pod):
+                    sending.redirect(self.cluster, self._run(job), depot, pod["status"]["podIP"])
 
     def _set_lifetime(self, job: StoredJob, progress: Progress) -> None:
         run = self._run(job)
@@ -190,29 +235,3 @@ class Tracker:
             with suppress(Rejected):
                 path = self.cluster.path("jobs", labels.job_name(run))
                 self.cluster.patch(path, {"spec": {native.TTL: seconds}})
-
-    def _unfetched(self, job: StoredJob, tasks: Sequence[Task]) -> list[Task]:
-        return [task for task in tasks if not os.path.exists(self._receipt(job, task))]
-
-    def _receipt(self, job: StoredJob, task: Task) -> str:
-        return self._store.folder(job).file("tasks", f"{task.index}.{task.attempt}.fetched")
-
-    def _copy_outputs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
-        if not (tasks := self._unfetched(job, tasks)):
-            return
-        depot, folder = self.depot(job), self._store.folder(job)
-        if not depot.is_running():
-            if not depot.has_claim():
-                raise GpulaneError(
-                    f"the outputs of job {job.id} were lost with the Pod {depot.name}",
-                    fix="Run it again. With a storage_class, outputs outlast that Pod.",
-                )
-            sending.restart_depot(folder, depot, self._notify)
-        sizes = depot.sizes()
-        for task in tasks:
-            if (name := f"{task.index}.tar") in sizes:
-                depot.fetch(name, sizes[name], folder.outputs(task.index))
-            else:
-                self._notify(f"warning: the cluster has no outputs of task {task.index}")
-                tarfile.open(folder.outputs(task.index), "w").close()
-            open(self._receipt(job, task), "w").close()

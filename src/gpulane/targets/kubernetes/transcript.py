@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 
 import msgspec
+from msgspec.structs import replace
 
-from gpulane.launch.record import Attempt, latest_attempts
+from gpulane.launch.record import Attempt, latest_attempts, notes
 from gpulane.launch.stream import marker
 from gpulane.store.folder import STREAMS, JobFolder, Stream
 from gpulane.targets.kubernetes.connection import Cluster, Rejected
@@ -26,6 +28,7 @@ from gpulane.targets.mirror import CHUNK_BYTES, Mirror
 # What pod.sh puts around each piece of standard error.
 OPEN, CLOSE = b"\x1e\x02\x1f\x02\x1e\x1c\x1d\x02", b"\x1e\x03\x1f\x03\x1e\x1c\x1d\x03\n"
 _LONGEST_FRAME = 4096
+_UNWATCHED_S = 4  # longer than a following client's tick, and than a usual wait for a first line
 _STAMP = re.compile(rb"(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(?:\.(\d{1,9}))?(Z|[-+]\d\d:\d\d) ")
 
 
@@ -56,15 +59,32 @@ class _Cursor(msgspec.Struct):
     held: dict[Stream, bytes] = {}  # what its mirror hasn't taken yet
     errors_at: int = -1  # the last task that has begun on standard error
     has_gap: bool = False
+    may_lack_start: bool = False
+    silent_at: float = 0  # when a client last found the log empty
     is_complete: bool = False
 
 
-class Transcript:
-    """One Pod's log. What comes before any note belongs to the task and attempt `first`."""
+class _ShiftedLogs(JobFolder):
+    def __init__(self, path: str, shift: int) -> None:
+        super().__init__(path)
+        self._shift = shift
 
-    def __init__(self, folder: JobFolder, token: str, source: str, first: tuple[int, int]) -> None:
-        self._folder, self._name = folder, f"records/{source}.cursor"
-        self._mirrors = {stream: Mirror(folder, token, source, stream) for stream in STREAMS}
+    def log(self, task: int, attempt: int, stream: Stream) -> str:
+        return super().log(task, attempt + self._shift, stream)
+
+
+class Transcript:
+    """One Pod's log. What comes before any note belongs to the task and attempt `first`.
+
+    `shift` is added to each attempt's number, for a Pod that couldn't know of earlier ones.
+    """
+
+    def __init__(
+        self, folder: JobFolder, token: str, source: str, first: tuple[int, int], shift: int = 0
+    ) -> None:
+        self._folder, self._name, self.shift = folder, f"records/{source}.cursor", shift
+        logs = _ShiftedLogs(folder.path, shift)
+        self._mirrors = {stream: Mirror(logs, token, source, stream) for stream in STREAMS}
         self._announcement = re.compile(re.escape(marker(token)) + rb"(\d{1,18}) \d+ log")
         opening = marker(token) + b"%d %d log\n" % first
         self.cursor = _Cursor(
@@ -78,10 +98,37 @@ class Transcript:
     def attempts(self) -> dict[int, Attempt]:
         """Of the tasks that began in this Pod."""
         named = latest_attempts(self._mirrors["out"].record()).items()
-        return {task: a for task, a in named if a.has_started or a.exit_code is not None}
+        return {
+            task: replace(each, number=each.number + self.shift)
+            for task, each in named
+            if each.has_started or each.exit_code is not None
+        }
 
-    def pull(self, cluster: Cluster, pod: str, *, has_ended: bool, is_framed: bool) -> None:
-        """Take what is new. A log that the kubelet has dropped stays incomplete."""
+    def stranded(self) -> set[int]:
+        """The tasks whose folder carry.sh could not hand in."""
+        return {
+            task for task, _, key, _ in notes(self._mirrors["out"].record()) if key == "stranded"
+        }
+
+    @property
+    def size(self) -> int:
+        """How many bytes have been taken."""
+        return sum(mirror.offset for mirror in self._mirrors.values())
+
+    def pull(
+        self,
+        cluster: Cluster,
+        pod: str,
+        *,
+        has_ended: bool,
+        is_framed: bool,
+        began: float = 0,
+        ended: float = 0,
+    ) -> None:
+        """Take what is new. A log that the kubelet has dropped stays incomplete.
+
+        `began` and `ended` are the container's times, which hint at rotation where no frame does.
+        """
         if self.cursor.is_complete:
             return
         query = {"container": MAIN, "timestamps": "true"}
@@ -92,24 +139,27 @@ class Transcript:
             cluster.stream("GET", cluster.path("pods", pod, "log"), params=query) as response,
         ):
             batch = bytearray()
-            for line in self._new_lines(lines(response.iter_bytes()), has_ended, is_framed):
+            stamped = lines(response.iter_bytes())
+            for line in self._new_lines(stamped, has_ended, is_framed, began):
                 batch += line
                 if len(batch) >= CHUNK_BYTES:
                     self._take(bytes(batch), is_last=False)
                     batch.clear()
-            if batch or has_ended:
+            is_silent = not (self.cursor.stamp or is_framed)
+            if is_silent:
+                self._doubt_start(ended or time.time(), began)
+            if batch or has_ended or is_silent:
                 self._take(bytes(batch), is_last=has_ended)
 
     def read_file(self, path: str) -> None:
-        """Take the whole log from the copy that the Pod handed in."""
-        self.cursor.has_gap = False
+        """Take the log from the copy that the Pod sent to the depot."""
         with open(path, "rb") as file:
             while data := file.read(CHUNK_BYTES):
                 self._take(data, is_last=False, saves=False)
         self._take(b"", is_last=True)
 
     def _new_lines(
-        self, stamped: Iterable[bytes], has_ended: bool, is_framed: bool
+        self, stamped: Iterable[bytes], has_ended: bool, is_framed: bool, began: float
     ) -> Iterator[bytes]:
         cursor = self.cursor
         last = _STAMP.match(cursor.stamp.encode())
@@ -125,9 +175,20 @@ class Transcript:
             text, stamp = line[found.end() :], found[0].decode()
             lacks_start = is_framed and not cursor.stamp and text != OPEN + CLOSE
             cursor.has_gap |= bool(to_skip) or lacks_start
+            if not (is_framed or cursor.stamp):
+                self._doubt_start(_instant(found)[0], began)
             cursor.repeats = cursor.repeats + 1 if stamp == cursor.stamp else 1
             cursor.stamp, to_skip = stamp, 0
             yield text
+        # Just after a rotation, the log is empty.
+        cursor.has_gap |= has_ended and bool(to_skip or (is_framed and not cursor.stamp))
+
+    def _doubt_start(self, silent_until: float, began: float) -> None:
+        """A silent start looks like one that was rotated away, unless a client was watching."""
+        cursor = self.cursor
+        was_watched = time.time() - cursor.silent_at < _UNWATCHED_S
+        cursor.may_lack_start |= silent_until - began > _UNWATCHED_S and not was_watched
+        cursor.silent_at = time.time()
 
     def _take(self, data: bytes, *, is_last: bool, saves: bool = True) -> None:
         cursor = self.cursor

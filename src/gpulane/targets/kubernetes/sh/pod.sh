@@ -1,16 +1,23 @@
 #!/bin/sh
 # The first process of a task's container. It fetches the inputs, then runs each task of its unit
-# under the launcher and hands in what that leaves.
+# under the launcher, and sends the log to the depot as it grows.
 # Arguments: ROUND UNIT EVICTIONS FAILURES GRACE PACK COUNT
-# shellcheck disable=SC2015,SC2086,SC2317,SC3013
+# shellcheck disable=SC1091,SC2015,SC2034,SC2086,SC2154,SC2317,SC3013
 
-given=/gpulane/job own=/gpulane/run
+. /gpulane/job/courier.sh
 unit=$1.$2 restarts=$((${3:-0} + ${4:-0})) grace=$5 pack=$6
 position=$(($2 * pack)) end=$((($2 + 1) * pack < $7 ? ($2 + 1) * pack : $7))
-status=0 log_size=0 misses=0 address='' stopping='' launcher='' is_open=''
+status=0 log_name='' log_start=0 stopping='' launcher='' is_open=''
 longest_log=1073741824 # of a task, lest its copy fill the node's disk
 
+# An empty frame opens the log, which tells a whole log from one that the kubelet has rotated.
+open_log() {
+    [ -n "$is_open" ] || printf '\036\002\037\002\036\034\035\002\036\003\037\003\036\034\035\003\n'
+    is_open=1
+}
+
 give_up() {
+    open_log
     printf '%s' "$1" >/dev/termination-log
     exit 125
 }
@@ -28,37 +35,61 @@ frame_errors() {
     exec cat
 }
 
-ask_depot() {
-    { printf '%s %s\n' "$key" "$1"; cat "$2"; } | $own/busybox nc -w 20 "$address" "$port"
+insist() {
+    persist "$@" || give_up "the job's file Pod can't be reached or is full: $(cat $own/complaint)"
 }
 
-size_of() {
-    $own/busybox stat -c %s "$1"
+# Kubernetes doesn't count a suspension, so the depot numbers the Pods. It also tells a pack where
+# an earlier Pod left off.
+begin() {
+    ask_depot begin $unit $restarts "$GPULANE_POD" </dev/null >$own/answer
+    read -r answer number next first_failure <$own/answer && [ "$answer" = begun ] || return
+    restarts=$number position=${next:-$position} status=${first_failure:-0}
+    log_name=$unit.$number.$GPULANE_POD
 }
 
-get_inputs() {
-    ask_depot "get inputs.tar" /dev/null >$own/inputs.tar &&
-        [ "$(size_of $own/inputs.tar)" -eq "$size" ]
+advance() {
+    [ "$(ask_depot advance $unit $position $status </dev/null)" = noted ]
 }
 
-# A pack carries on after the last task that an earlier Pod finished.
-recall() {
-    ask_depot "ask $unit.next" /dev/null >$own/next
-    read -r answer next first_failure <$own/next && [ "$answer" = has ] || return
-    position=${next:-$position} status=${first_failure:-0}
+# A lone task that needs nothing from the depot runs without it too.
+join_depot() {
+    read -r _ _ _ _ archives <$given/depot
+    if [ -n "$archives" ] || [ "$pack" -gt 1 ]; then
+        insist begin
+    else
+        depot_patience=5
+        begin || { sleep 1 && begin; } || { sleep 2 && begin; } || : >$own/alone
+        depot_patience=''
+    fi
+    for name in $archives; do insist download "$own/$name.tar" get "$name"; done
 }
 
-put() {
-    [ "$(ask_depot "put $2 $(size_of "$1") ${3:-0}" "$1")" = kept ]
-}
-
-# A GPU is held meanwhile, so this soon gives up.
-persist() {
-    for pause in 1 2 4 8 16; do
-        "$@" 2>$own/complaint && return
-        sleep $pause
+add_missing_tools() {
+    for tool in awk cmp cp df find head mktemp readlink stat tar tee wc xargs; do
+        command -v $tool >/dev/null && continue
+        mkdir -p $own/tools && ln -s ../busybox $own/tools/$tool
     done
-    give_up "the job's file Pod can't be reached or is full: $(cat $own/complaint)"
+    [ ! -d $own/tools ] || PATH=$PATH:$own/tools
+}
+
+# Sends what is new of this task's log. Argument: `last` to close the log. After a part has been
+# turned away, no more is sent.
+send_log() {
+    read -r sent <$own/sent && size=$(size_of $own/log) && [ ! -e $own/cut ] || return 0
+    [ "$size" -lt $longest_log ] || set --
+    [ -n "${1-}" ] || [ $((log_start + size)) -gt "$sent" ] || return 0
+    answer=$($own/busybox tail -c +$((sent - log_start + 1)) $own/log |
+        ask_depot log $log_name "$sent" ${1:+$((log_start + size))})
+    [ "${answer% *}" = has ] || return
+    echo "${answer#* }" >$own/sent.draft && mv $own/sent.draft $own/sent
+    [ "${answer#* }" -ge $((log_start + size)) ] && [ "$size" -lt $longest_log ] || : >$own/cut
+}
+
+finish_log() {
+    [ "$position" -lt $end ] && [ -z "$stopping" ] && set -- || set -- last
+    send_log "$@" || { sleep 1 && send_log "$@"; } || { sleep 4 && send_log "$@"; } || : >$own/cut
+    log_start=$((log_start + size))
 }
 
 # The task is killed before the kubelet would kill everything, so that its outputs can still leave.
@@ -88,19 +119,27 @@ run_task() {
     rm -f $own/errors $own/output && mkfifo $own/errors $own/output ||
         give_up "its image lacks the usual shell tools, such as mkfifo, dd and tar"
     copier=''
-    if [ -n "$address" ]; then
+    # The pack's last task has handed in its folder.
+    [ -z "$is_open" ] || [ -z "$log_name" ] || rm -rf $own/work $own/tasks/* $own/entered $own/view
+    if [ -n "$log_name" ]; then
+        : >$own/log
         (trap '' XFSZ; ulimit -f $((longest_log / 512)); exec tee $own/log) <$own/output >&9 &
         copier=$!
+        while sleep 3; do send_log; done >/dev/null 9>&- &
+        sender=$!
         exec >$own/output
     else
         exec >&9
     fi
-    # An empty frame opens the log, which tells a whole log from one that the kubelet has rotated.
-    [ -n "$is_open" ] || printf '\036\002\037\002\036\034\035\002\036\003\037\003\036\034\035\003\n'
-    is_open=1
+    open_log
     frame_errors <$own/errors &
     framer=$!
-    /bin/sh $given/launch.sh $position $restarts 2>$own/errors 9>&- &
+    [ ! -e $own/alone ] || set -- "gpulane: the job's file Pod can't be reached, so the task" \
+        "starts without any earlier attempt's files, and its log goes with its Pod"
+    (
+        [ $# -eq 0 ] || echo "$*" >&2
+        exec /bin/sh $given/launch.sh $position $restarts
+    ) 2>$own/errors 9>&- &
     launcher=$!
     [ -z "$stopping" ] || stop
     await $launcher
@@ -115,32 +154,20 @@ run_task() {
     { sleep 10 && kill $copier; } 9>&- &
     guard=$!
     await $copier
-    kill -s KILL $guard
+    kill -s KILL $guard $sender
 }
 
-# Only the outputs are worth failing for. After a part of the log is missed, no more of it is sent.
-hand_in() {
-    for archive in "$own"/tasks/*.tar; do
-        [ ! -e "$archive" ] || { persist put "$archive" "${archive##*/}"; rm "$archive"; }
-    done
-    added=$(size_of $own/log)
-    [ -n "$log_size" ] && [ "$added" -lt $longest_log ] &&
-        put $own/log $unit.$restarts.log "$log_size" && log_size=$((log_size + added)) || log_size=''
-    [ "$pack" -gt 1 ] && [ $misses -lt 3 ] || return 0
-    echo "$position $status" >$own/next
-    put $own/next $unit.next && misses=0 || misses=$((misses + 1))
-}
-
-trap 'exit 143' TERM
+trap 'open_log; exit 143' TERM
 exec 9>&1 2>/dev/null
 mkdir $own/tasks && ln -s $given/secrets.sh $own ||
     give_up "its image lacks the usual shell tools, such as mkdir, mkfifo, dd and tar"
 if [ -e $given/depot ]; then
-    read -r address port key size <$given/depot
-    [ "$size" -eq 0 ] || persist get_inputs
-    [ "$pack" -eq 1 ] || recall || [ $restarts -eq 0 ] || persist recall
+    add_missing_tools
+    [ ! -e $given/workdir.sh ] || { . $given/workdir.sh && choose_workdir; }
+    join_depot
+    echo 0 >$own/sent
 fi
-[ -e $own/inputs.tar ] || ln -s $given/inputs.tar $own
+[ ! -e $given/inputs.tar ] || ln -s $given/inputs.tar $own
 
 trap stop TERM
 while [ "$position" -lt $end ] && [ -z "$stopping" ]; do
@@ -149,7 +176,16 @@ while [ "$position" -lt $end ] && [ -z "$stopping" ]; do
         position=$((position + 1))
         [ "$status" -ne 0 ] || status=$result
     fi
-    [ -z "$address" ] || hand_in
+    [ -n "$log_name" ] || continue
+    # A pack goes on only once the depot knows, or its next Pod would repeat the task.
+    if [ "$pack" -gt 1 ]; then
+        insist advance
+    elif [ -n "$stopping" ] && [ "$result" -eq 0 ]; then
+        advance # A suspension disregards even a success.
+    fi
+    finish_log
 done
+open_log
+[ -z "$log_name" ] || [ -e $own/log ] || { : >$own/log && finish_log; }
 [ "$position" -eq $end ] || status=143
 exit "$status"
