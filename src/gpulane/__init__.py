@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from gpulane.client.reports import LogChunk as LogChunk
     from gpulane.client.reports import Shown as Shown
     from gpulane.client.reports import TargetInfo as TargetInfo
+    from gpulane.client.reports import TaskFile as TaskFile
     from gpulane.cluster.changes import StepFailed as StepFailed
     from gpulane.cluster.file import cluster_schema as cluster_schema
     from gpulane.errors import BadInput as BadInput
@@ -83,6 +84,7 @@ _MODULES = {
         "LogChunk",
         "Shown",
         "TargetInfo",
+        "TaskFile",
     ),
     "cluster.changes": ("StepFailed",),
     "cluster.file": ("cluster_schema",),

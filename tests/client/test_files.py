@@ -1,6 +1,4 @@
-import io
 import os
-import tarfile
 
 import pytest
 
@@ -60,28 +58,14 @@ def test_a_missing_input_names_its_line_and_the_likely_file(client, user):
     assert client.jobs() == []
 
 
-def test_outputs_cannot_land_outside_their_folder(client, user):
-    job = client.run(command="touch out", outputs=["out"]).id
-    outside = user.folder.parent / "outside"
-    outside.mkdir()
-    [path] = user.home.glob("jobs/*/tasks/0.tar")
-    with tarfile.open(path, "w") as archive:
-        for name, kind, link in [
-            ("../outside/by-name", tarfile.REGTYPE, ""),
-            (f"{outside}/absolute", tarfile.REGTYPE, ""),
-            ("link", tarfile.SYMTYPE, str(outside)),
-            ("link/through", tarfile.REGTYPE, ""),
-            ("device", tarfile.FIFOTYPE, ""),
-            ("copy", tarfile.LNKTYPE, "link/through"),
-        ]:
-            member = tarfile.TarInfo(name)
-            member.type, member.linkname, member.mode = kind, link, 0o4755
-            archive.addfile(member, io.BytesIO())
-    assert client.fetch(job) == [str(user.folder / "link/through"), str(user.folder / "copy")]
-    assert list(outside.iterdir()) == []
-    assert not (user.folder / "link").is_symlink()
-    assert not (user.folder / "copy").stat().st_mode & 0o4000
-    assert sum("left out" in notice for notice in client.notices) == 4
+def test_a_list_cannot_lead_out_of_the_task_s_folder(client, user):
+    job = client.run(command="echo 1 >out", outputs=["out"]).id
+    secret = user.write("../secret", "not an output")
+    [listed] = user.home.glob("jobs/*/work/0.wrote")
+    names = ["../../run.1.json//", f"{secret}//", f"alias//>{secret}//", "a/../../0.wrote//"]
+    with listed.open("a") as file:
+        file.writelines(f"{'a' if '>' in name else 'f'} o 1 1 1.0 {name}\n" for name in names)
+    assert client.fetch(job, "copy") == [str(user.folder / "copy/out")]
 
 
 def test_outputs_follow_only_those_of_the_users_links_that_they_name(client, user):
@@ -90,7 +74,8 @@ def test_outputs_follow_only_those_of_the_users_links_that_they_name(client, use
     command = "mkdir -p results; echo changed | tee data/x results/x >log"
     job = client.run(command=command, inputs=["data"], outputs=["*", "results/"])
     assert (user.read("data/x"), user.read("results/x")) == ("mine", "changed\n")
-    assert sum("under 'data' are left out" in notice for notice in client.notices) == 1
+    assert sum("behind data, a link out" in notice for notice in client.notices) == 1
+    assert user.read(f"gpulane-out/{job.id}/data/x") == "changed\n"
     client.fetch(job.id, to="all")
     assert user.read("all/data/x") == "changed\n"
 

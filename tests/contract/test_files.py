@@ -1,4 +1,7 @@
 import os
+from uuid import uuid4
+
+from tests.harness import until
 
 AWKWARD_NAME = "it's a $file, [0] *.txt"
 
@@ -33,3 +36,92 @@ def test_each_task_of_an_array_has_its_own_folder_and_outputs(site):
     job = site.status("last")["id"]
     assert site.read(f"gpulane-out/{job}/0/result a.txt") == "0\n"
     assert site.read(f"gpulane-out/{job}/1/result *.txt") == "1\n"
+
+
+def written(site, job):
+    return {file["path"]: file["attempt"] for file in site.json("files", job)}
+
+
+def test_all_that_a_task_wrote_is_kept_and_nothing_else_is_its_result(site):
+    for name in ("metrics.json", "model.pt", "notes.md", "set/a.txt"):
+        site.write(name, "mine\n")
+    script = """mkdir -p checkpoints runs/a/b tmp; cat set/a.txt >checkpoints/best.pt; : >tmp/x
+        echo task | tee notes.md runs/a/b/deep.pt; : >model.pt; ln -s . runs/loop; exit 1"""
+    outputs = [f"--output={name}" for name in ("metrics.json", "model.pt", "*.md", "runs/**/*.pt")]
+    job = site.submit("--input", ".", "--data", "set/", "--discard", "tmp/", *outputs, "-c", script)
+    site.write("notes.md", "edited\n")
+    said = site.gpulane("wait", job, code=1).stderr
+    assert "checkpoints/best.pt" in said and f"gpulane fetch {job} --all" in said
+    assert "metrics.json was not made" in said and "notes.md has changed" in said
+    contents = {
+        "model.pt": "",
+        f"gpulane-out/{job}/replaced/model.pt": "mine\n",
+        "notes.md": "edited\n",
+        f"gpulane-out/{job}/notes.md": "task\n",
+        "runs/a/b/deep.pt": "task\n",
+    }
+    assert {name: site.read(name) for name in contents} == contents
+    kept = {"checkpoints/best.pt", "model.pt", "notes.md", "runs/a/b/deep.pt", "runs/loop"}
+    assert {*written(site, job)} == kept
+
+    assert "only copy of checkpoints/best.pt (5 B)" in site.gpulane("clean").stderr
+    assert site.json("fetch", job, "**/best.pt")["files"] == [f"{site.folder}/checkpoints/best.pt"]
+    assert site.read("checkpoints/best.pt") == "mine\n"
+    assert site.json("clean")["removed"] == [job]
+
+
+def test_a_job_that_names_no_files_loses_none(site):
+    site.gpulane("run", "-c", "echo weights >model.pt")
+    if not (site.folder / "model.pt").exists():  # as it does where the job ran in place
+        assert site.json("clean")["removed"] == []
+        site.gpulane("fetch", "last", "--all")
+    assert site.read("model.pt") == "weights\n"
+
+
+def test_the_folder_goes_from_each_attempt_to_the_next(site):
+    site.write("given", "0\n")
+    script = 'echo "$GPULANE_ATTEMPT" | tee -a given >"step$GPULANE_ATTEMPT"; [ -e step3 ]'
+    site.gpulane("run", "--retries=1", "--input=given", "--output=given", "-c", script, code=1)
+    site.gpulane("retry", "last")
+    site.gpulane("wait", "last")
+    assert site.read("given") == "0\n1\n2\n3\n"
+    assert written(site, "last") == {"given": 3, "step1": 1, "step2": 2, "step3": 3}
+
+
+def test_a_running_task_s_files_can_be_fetched_and_outlast_a_cancel(site):
+    flag = (site.bed.scratch if site.bed else site.folder) / f"up-{uuid4()}"
+    script = 'echo 1 >checkpoint; echo up; touch "$FLAG"; sleep 600'
+    job = site.submit("--env", f"FLAG={flag}", "--output", "final", "-c", script)
+    site.until_state(job, "running")
+    if site.scheduler == "dirac":  # the grid returns logs only at the end
+        until(flag.exists, "the checkpoint")
+    else:
+        site.until_output(job, "up")
+    if site.scheduler not in ("htcondor", "dirac"):  # whose nodes are out of reach
+        site.gpulane("fetch", job, "checkpoint", "--to", "early")
+        assert site.read("early/checkpoint") == "1\n"
+    site.gpulane("cancel", job)
+    site.gpulane("fetch", job, "--all")
+    assert site.read("checkpoint") == "1\n"
+
+
+def test_a_follower_takes_its_inputs_from_the_jobs_before_it(site):
+    site.write("model.pt", "last week's\n")
+    go = (site.bed.scratch if site.bed else site.folder) / f"go-{uuid4()}"
+    wait = 'until [ -e "$GO" ]; do sleep 0.1; done'
+    [target] = [t for t in site.json("targets") if t["name"] == site.env["GPULANE_TARGET"]]
+    is_chained = target["supports"]["after"] != "no"
+    flags = ["--gpus=0", "--env", f"GO={go if is_chained else '/'}"]
+    train = site.submit(*flags, "--output=model.pt", "-c", f"{wait}; echo new >model.pt")
+    sweep = site.submit("--gpus=0", "--array=2", "--pack=2", "--output=r", "-c", "echo 1 >r")
+    if not is_chained:
+        site.until_state(train, "succeeded")
+        site.until_state(sweep, "succeeded")
+    flags = ["--gpus=0", "--after", train, "--after", sweep]
+    flags += ["-c", f"cat model.pt gpulane-out/{sweep}/*/r"]
+    followers = [site.submit("--input", "model.pt", *flags), site.submit(*flags)]
+    go.touch()
+    site.gpulane("wait", *followers)
+    assert [site.gpulane("logs", job).stdout for job in followers] == ["new\n1\n1\n"] * 2
+    site.gpulane("wait", train)
+    assert site.read(f"gpulane-out/{train}/replaced/model.pt") == "last week's\n"

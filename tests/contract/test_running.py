@@ -49,9 +49,13 @@ def test_text_stays_text(site):
     assert site.status("last")["name"] == text
 
 
-def test_secrets_travel_but_are_never_printed(site):
+def test_secrets_travel_but_are_never_printed(site, honours):
     site.env |= {"TOKEN": "s3cret 'value'", "UNRELATED": "stays here"}
     flags = ["--pass-env", "TOKEN", "-c", 'echo "$TOKEN/$UNRELATED"']
+    if not honours("pass_env", "--pass-env", "TOKEN"):
+        consent = ["--scheduler", site.scheduler, "--allow-pass-env", "yes"]
+        site.gpulane("targets", "add", "consenting", *consent)
+        flags = ["--on", "consenting", *flags]
     preview = site.gpulane("run", "--dry-run", *flags)
     assert "s3cret" not in preview.stdout + preview.stderr
     inherited = "stays here" if site.scheduler == "local" else ""

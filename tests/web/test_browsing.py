@@ -1,5 +1,3 @@
-import io
-import tarfile
 from contextlib import closing
 from tempfile import TemporaryDirectory
 
@@ -68,26 +66,15 @@ def test_paging_gives_each_job_once(jobs, state, target):
     assert found == matching[::-1]
 
 
-def test_no_link_in_an_archive_is_followed_out_of_it(tmp_path):
-    store = Store(str(tmp_path))
-    folder = store.folder(add(store, ["succeeded"]))
-    folder.create()
-    (tmp_path / "secret").write_text("not an output")
-    with tarfile.open(folder.outputs(0), "w") as archive:
-        for name, kind, link in [
-            ("caf\udce9", tarfile.REGTYPE, ""),
-            ("twin", tarfile.LNKTYPE, "caf\udce9"),
-            ("soft", tarfile.SYMTYPE, str(tmp_path / "secret")),
-            ("hard", tarfile.LNKTYPE, str(tmp_path / "secret")),
-        ]:
-            member = tarfile.TarInfo(name)
-            member.type, member.linkname, member.size = kind, link, 0 if link else 3
-            archive.addfile(member, io.BytesIO(b"own"))
-    client = BrowsingClient(tmp_path)
+def test_no_link_is_followed_out_of_a_task_s_folder(user):
+    secret = user.write("secret", "not an output")
+    script = f"printf own >$(printf 'caf\\351'); ln caf* twin; ln -s '{secret}' soft"
+    user.gpulane("run", "--output", ".", "-c", script, errors="replace")
+    client = BrowsingClient(user.home)
     listed = client.outputs("1", 0, limit=10).items
     assert [(file.name, file.size) for file in listed] == [("caf\\xe9", 3), ("twin", 3)]
     assert [b"".join(client.output("1", 0, file.name)) for file in listed] == [b"own"] * 2
     assert client.outputs("1", 0, limit=1).has_next
-    for name in ("soft", "hard"):
+    for name in ("soft", "../../run.1.json"):
         with pytest.raises(BadInput, match="has no output"):
             client.output("1", 0, name)

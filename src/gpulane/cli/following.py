@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import sys
 import time
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
+
+from msgspec.structs import asdict
 
 from gpulane.cli.output import is_terminal, printable, say
 from gpulane.client.api import Client
 from gpulane.client.reports import JobStatus, LogChunk
+from gpulane.job.task import Task
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -25,6 +29,16 @@ def tally(job: JobStatus) -> str:
 
 def size_of(job: JobStatus) -> int:
     return sum(job.counts.values())
+
+
+def all_tasks(client: Client, job: JobStatus) -> Iterable[Task]:
+    """The tasks that `job` lists if those are all, or else an iterator over the store's."""
+    return job.tasks if len(job.tasks) == size_of(job) else client.tasks(job.id)
+
+
+def with_all_tasks(client: Client, job: JobStatus) -> dict[str, object]:
+    """The job as `--json` prints it."""
+    return asdict(job) | {"tasks": all_tasks(client, job)}
 
 
 def place_of(job: JobStatus) -> str:
@@ -56,7 +70,7 @@ class Follower:
         try:
             job = self._client.wait(
                 self._job.id,
-                tasks=self._keeps_stdout_clear or _TASKS_READ_FOR_HINTS,
+                tasks=_TASKS_READ_FOR_HINTS,
                 on_status=self._show_status,
                 on_output=self._show_output if with_output else None,
             )
@@ -66,9 +80,11 @@ class Follower:
         return job
 
     def _show_status(self, job: JobStatus) -> None:
-        if job.state == "pending" and job.reason and job.reason != self._told:
+        is_waiting = not job.has_ended and "running" not in job.counts
+        if is_waiting and job.reason and job.reason != self._told:
             self._hide_bar()
-            say(f"job {job.id} is pending: {job.reason}")
+            state = "pending" if job.state == "pending" else "held up"
+            say(f"job {job.id} is {state}: {job.reason}")
             self._told = job.reason
         if self._bar and not (
             self._bar.live.is_started and time.monotonic() - self._drawn < _REDRAW_S

@@ -52,7 +52,9 @@ def _grouped(flag: str, example: str, split: bool) -> Callable[[list[str]], obje
 
 _REPEATED: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
     "--input": ("inputs", "PATH", list),
+    "--data": ("data", "PATH", list),
     "--output": ("outputs", "PATH", list),
+    "--discard": ("discard", "PATH", list),
     "--mount": ("mounts", "MOUNT", list),
     "--env": (
         "env",

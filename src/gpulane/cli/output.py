@@ -5,13 +5,16 @@ from __future__ import annotations
 import argparse
 import os
 import sys
-from collections.abc import Iterable, Sequence
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import TextIO
 
 import msgspec
 
 from gpulane.client.api import Client
 
+_PAGE = 2000
 _COLOURS = {
     **dict.fromkeys(("succeeded", "free", "pass", "yes"), "32"),
     **dict.fromkeys(("failed", "lost", "unhealthy", "fail", "no"), "31"),
@@ -36,14 +39,46 @@ def warn(warnings: Iterable[str]) -> None:
 
 
 def print_json(value: object) -> None:
+    """An iterator is printed as a list, bit by bit, also as a value of a dict or a list's dicts."""
     sys.stdout.flush()
+    for piece in _json_pieces(value, b"\n"):
+        sys.stdout.buffer.write(piece)
+    sys.stdout.buffer.write(b"\n")
+
+
+def _json_pieces(value: object, margin: bytes) -> Iterator[bytes]:
+    """`margin` is a newline with the indentation of the line on which the value starts."""
+    if isinstance(value, Iterator):
+        opening = b"["
+        while page := list(islice(value, _PAGE)):
+            yield opening + _json(page)[1:-2].replace(b"\n", margin)
+            opening = b","
+        yield b"[]" if opening == b"[" else margin + b"]"
+    elif isinstance(value, dict) and _holds_iterator(value):
+        for at, (key, item) in enumerate(value.items()):
+            yield (b"," if at else b"{") + margin + b"  " + _json(key) + b": "
+            yield from _json_pieces(item, margin + b"  ")
+        yield margin + b"}"
+    elif isinstance(value, list) and any(map(_holds_iterator, value)):
+        for at, item in enumerate(value):
+            yield (b"," if at else b"[") + margin + b"  "
+            yield from _json_pieces(item, margin + b"  ")
+        yield margin + b"]"
+    else:
+        yield _json(value).replace(b"\n", margin)
+
+
+def _holds_iterator(value: object) -> bool:
+    return isinstance(value, dict) and any(isinstance(item, Iterator) for item in value.values())
+
+
+def _json(value: object) -> bytes:
     try:
-        text = msgspec.json.format(msgspec.json.encode(value))
+        return msgspec.json.format(msgspec.json.encode(value))
     except UnicodeEncodeError:  # a file name that isn't UTF-8, which escapes can spell
         import json
 
-        text = json.dumps(msgspec.to_builtins(value), indent=2).encode()
-    sys.stdout.buffer.write(text + b"\n")
+        return json.dumps(msgspec.to_builtins(value), indent=2).encode()
 
 
 def is_terminal(stream: TextIO) -> bool:
@@ -66,15 +101,25 @@ def coloured(word: str, code: str | None = None) -> str:
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     """Aligned columns that are never cut or wrapped. One with nothing in it is left out."""
-    cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in rows]
-    columns = [at for at in range(len(headings)) if not cells or any(row[at] for row in cells)]
-    widths = {at: max(len(row[at]) for row in (headings, *cells)) for at in columns}
-    for row in (headings, *cells):
-        colour = "1" if row is headings else None
-        line = "  ".join(
-            coloured(row[at], colour) + " " * (widths[at] - len(row[at])) for at in columns
-        )
-        print(line.rstrip())
+    pages, widths, rows = [], [0] * len(headings), iter(rows)
+    while page := list(islice(rows, _PAGE)):
+        cells = [["" if cell is None else printable(str(cell)) for cell in row] for row in page]
+        widths = [max(width, *(len(row[at]) for row in cells)) for at, width in enumerate(widths)]
+        pages.append(zlib.compress(msgspec.json.encode(cells), 1))  # there may be a million rows
+    columns = {
+        at: max(width, len(headings[at])) for at, width in enumerate(widths) if width or not pages
+    }
+    print(_aligned(headings, columns, "1"))
+    for packed in pages:
+        cells = msgspec.json.decode(zlib.decompress(packed))
+        print("\n".join(_aligned(row, columns) for row in cells))
+
+
+def _aligned(row: Sequence[str], widths: dict[int, int], colour: str | None = None) -> str:
+    cells = (
+        coloured(row[at], colour) + " " * (width - len(row[at])) for at, width in widths.items()
+    )
+    return "  ".join(cells).rstrip()
 
 
 def _show_transfer(label: str, done: int, total: int) -> None:

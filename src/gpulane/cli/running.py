@@ -82,7 +82,9 @@ def _parse(name: str, words: list[str], arguments: argparse.Namespace) -> None:
         if "--" in words:
             at = words.index("--")
             words, arguments.trailing = words[:at], words[at + 1 :]
-    _, strays = parser.parse_known_args(words, arguments)
+    is_mixed = parser.get_default("mixes_words")  # flags may stand between its other words
+    parse = parser.parse_known_intermixed_args if is_mixed else parser.parse_known_args
+    _, strays = parse(words, arguments)
     if strays:
         parser.reject(strays, advice)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
@@ -19,11 +19,14 @@ from gpulane.client.reports import (
     LogChunk,
     Shown,
     TargetInfo,
+    TaskFile,
     shown,
     status_of,
 )
+from gpulane.errors import StoreError
 from gpulane.gpu.card import Host
 from gpulane.job.description import Description, checked
+from gpulane.job.task import Task
 from gpulane.job.value import Value
 from gpulane.store.home import Home
 from gpulane.store.stored import StoredJob, TargetEntry
@@ -107,6 +110,10 @@ class Client:
         store = self._context.store
         return status_of(store.find(stored.id), store, tasks, stale=bool(errors))
 
+    def tasks(self, job: JobId) -> Iterator[Task]:
+        """Each of the job's tasks as last known, read bit by bit so that many take no memory."""
+        return self._context.store.tasks(self._find(job))
+
     def jobs(self, limit: int | None = None) -> list[JobStatus]:
         """The newest jobs and all that are active, oldest first and without their tasks."""
         context = self._context
@@ -134,16 +141,10 @@ class Client:
                     on_output(chunk)
             if on_status:
                 on_status(status_of(stored))
-        is_due = stored.has_outputs and not stored.is_delivered
-        if is_due and (paths := tracking.patiently(context, lambda: self.fetch(stored.id))):
-            place = os.path.commonpath(paths)
-            with suppress(FileNotFoundError):  # the current folder may have been deleted
-                place = os.path.relpath(place)
-            context.notify(
-                f"brought back {len(paths):,} files in {place}"
-                if paths[1:]
-                else f"brought back {place}"
-            )
+        if not stored.is_delivered and _names_outputs(context, stored):
+            from gpulane.client.outputs import deliver
+
+            tracking.patiently(context, lambda: deliver(context, stored))
         return status_of(stored, context.store, tasks)
 
     def logs(
@@ -174,15 +175,38 @@ class Client:
                 any(time.monotonic() > deadline for _ in updates)
         return [status_of(context.store.find(stored.id)) for stored in known]
 
-    def fetch(self, job: JobId, to: str | os.PathLike[str] | None = None) -> list[str]:
-        """Bring back the outputs of the tasks that have ended, and give their paths."""
+    def files(self, job: JobId, *, task: int | None = None) -> list[TaskFile]:
+        """What the tasks have written so far, and where it is."""
+        from gpulane.client.written import files
+
+        return files(self._context, self._current(job), task)
+
+    def fetch(
+        self,
+        job: JobId,
+        to: str | os.PathLike[str] | None = None,
+        *,
+        patterns: str | Sequence[str] = (),
+        all: bool = False,
+        task: int | None = None,
+    ) -> list[str]:
+        """Bring back the outputs, or what `patterns` match, or `all`. Gives the files' paths."""
         from gpulane.client.outputs import fetch
 
-        return fetch(self._context, self._current(job), os.fspath(to or ""))
+        return fetch(
+            self._context,
+            self._current(job),
+            os.fspath(to or ""),
+            patterns=[patterns] if isinstance(patterns, str) else patterns,
+            everything=all,
+            only=task,
+        )
 
     def retry(self, job: JobId, *, force: bool = False) -> JobStatus:
         """Run again, under the same id, the tasks that didn't succeed."""
-        return status_of(submitting.retry(self._context, self._current(job), force=force))
+        from gpulane.client.retrying import retry
+
+        return status_of(retry(self._context, self._current(job), force=force))
 
     def why(self, job: JobId) -> Explanation:
         from gpulane.client.why import explain
@@ -198,7 +222,7 @@ class Client:
     ) -> list[str]:
         """Forget these ended jobs, or all, with their logs. Gives the ids of those removed.
 
-        A job whose outputs haven't been brought back stays, unless `force` is given.
+        A job that holds the only copy of a file stays, unless `force` is given.
         """
         from gpulane.client.cleaning import clean
 
@@ -233,16 +257,20 @@ class Client:
         scheduler: str,
         *,
         defaults: Mapping[str, object] | None = None,
+        replace: bool = False,
         **options: object,
     ) -> None:
-        """Name a target, or replace the one of that name. `defaults` holds job file keys."""
+        """Name a target. `defaults` holds job file keys.
+
+        If another target has the name, it is refused unless `replace` is given.
+        """
         settings = {
             "scheduler": scheduler,
             **options,
             **({"defaults": defaults} if defaults else {}),
         }
         values = {key: Value.of(value, key) for key, value in settings.items()}
-        self._context.targets_file.add(name, values, self._context.target)
+        self._context.targets_file.add(name, values, self._context.target, replace=replace)
 
     def remove_target(self, name: str) -> None:
         self._context.targets_file.remove(name)
@@ -276,3 +304,9 @@ class Client:
         for error in tracking.refresh(self._context, [stored]).values():
             raise error
         return self._context.store.find(stored.id)
+
+
+def _names_outputs(context: Context, job: StoredJob) -> bool:
+    with suppress(StoreError):  # a job whose folder was deleted still has an end to report
+        return bool(context.store.run(job).job.outputs)
+    return False

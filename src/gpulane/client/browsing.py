@@ -5,12 +5,11 @@ A method here either reads the store, and is quick however much that holds, or a
 
 from __future__ import annotations
 
-import tarfile
+import os
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property
-from itertools import islice
 from typing import TYPE_CHECKING, Generic, TypeVar
 
 from msgspec import Struct
@@ -19,14 +18,17 @@ from gpulane.client import submitting, tracking
 from gpulane.client.api import Client
 from gpulane.client.reports import Explanation, JobStatus, status_of
 from gpulane.client.why import explain
-from gpulane.errors import BadInput, GpulaneError
+from gpulane.client.written import listings
+from gpulane.errors import BadInput
 from gpulane.gpu.card import Host
 from gpulane.job import limits
 from gpulane.job.model import Job
 from gpulane.job.task import State, Task
 from gpulane.job.text import Text, decode
+from gpulane.launch.files import Entry
 from gpulane.store.folder import Stream
 from gpulane.store.stored import StoredJob
+from gpulane.targets.disk import Disk
 
 if TYPE_CHECKING:
     from gpulane.client.deployments import Deployments
@@ -113,9 +115,7 @@ class BrowsingClient(Client):
 
     def task(self, job: str, index: int) -> Task:
         stored = self._known(job)
-        if not 0 <= index < stored.size:
-            fix = f"Its tasks are 0 to {stored.size - 1}."
-            raise BadInput(f"job {stored.id} has no task {index}", fix=fix)
+        stored.check_task(index)
         return self._context.store.task(stored, index)
 
     def task_page(
@@ -166,15 +166,6 @@ class BrowsingClient(Client):
         """The chunks may be read from another thread, as may those of `output`."""
         return _file_chunks(self._context.store.folder(self._known(job)).log(task, attempt, stream))
 
-    def output(self, job: str, task: int, name: str) -> Iterator[bytes]:
-        """One of the files that `outputs` gave. Nothing but the task's archive is ever read."""
-        path = self._context.store.folder(self._known(job)).outputs(task)
-        with _archive(path) as archive:
-            for own_name, member in _plain_files(archive):
-                if own_name == name:
-                    return _member_chunks(path, member)
-        raise BadInput(f"task {task} of job {job} has no output '{name}'")
-
     # From one target.
 
     def poll(self, target: str) -> None:
@@ -200,12 +191,18 @@ class BrowsingClient(Client):
             self._context.target(stored.target).pull_logs(stored, [known])
 
     def outputs(self, job: str, task: int, limit: int) -> Page[Output]:
-        """The first files that an ended task left. They stay in the job's own folder."""
-        stored = self._known(job)
-        self._context.target(stored.target).pull_outputs(stored, [self.task(job, task)])
-        with _archive(self._context.store.folder(stored).outputs(task)) as archive:
-            files = islice(_plain_files(archive), limit + 1)
-            return _page([Output(name, member.size) for name, member in files], limit, None, None)
+        """The first of the files that a task wrote, its outputs before the rest."""
+        files = [entry for _, entry in self._files(job, task)]
+        files.sort(key=lambda entry: not entry.is_output)
+        listed = [Output(_readable(entry.path), entry.size) for entry in files[: limit + 1]]
+        return _page(listed, limit, None, None)
+
+    def output(self, job: str, task: int, name: str) -> Iterator[bytes]:
+        """One of the files that `outputs` gave. No other path is ever read."""
+        for disk, entry in self._files(job, task):
+            if _readable(entry.path) == name:
+                return _chunks_from(disk, entry)
+        raise BadInput(f"task {task} of job {job} has no output '{name}'")
 
     def deployments(self, on: str | None = None, namespace: str | None = None) -> Deployments:
         """The same object each time, which keeps its connection."""
@@ -221,6 +218,10 @@ class BrowsingClient(Client):
     def _deployments(self) -> dict[tuple[str | None, str | None], Deployments]:
         return {}
 
+    def _files(self, job: str, task: int) -> Iterator[tuple[Disk, Entry]]:
+        for listing in listings(self._context, self._known(job), task):
+            yield from ((listing.disk, entry) for entry in listing.entries if entry.kind in "fa")
+
     def _known(self, job: str) -> StoredJob:
         return self._context.store.find_accepted(job)
 
@@ -233,33 +234,16 @@ def _page(found: list[T], size: int, onward_from: int | None, back_from: int | N
     return Page(found[:size], has_previous=onward_from is not None, has_next=has_more)
 
 
-@contextmanager
-def _archive(path: str) -> Iterator[tarfile.TarFile]:
-    try:
-        with tarfile.open(path, "r:") as archive:
-            yield archive
-    except FileNotFoundError:
-        raise BadInput("this task has left no outputs") from None
-    except tarfile.TarError as error:
-        raise GpulaneError(f"the outputs can't be read: {error}", where=path) from error
+def _readable(path: str) -> str:
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
-def _plain_files(archive: tarfile.TarFile) -> Iterator[tuple[str, tarfile.TarInfo]]:
-    """Each name with the member that holds its content, which a hard link shares with another."""
-    files = {}
-    for member in archive:
-        if member.isfile():
-            files[member.name] = member
-        if content := files.get(member.linkname if member.islnk() else member.name):
-            name = member.name.removeprefix("./").encode(errors="surrogateescape")
-            yield name.decode(errors="backslashreplace"), content
-
-
-def _member_chunks(path: str, member: tarfile.TarInfo) -> Iterator[bytes]:
-    with _archive(path) as archive:
-        content = archive.extractfile(member)
-        while content and (chunk := content.read(_CHUNK_BYTES)):
-            yield chunk
+def _chunks_from(disk: Disk, entry: Entry) -> Iterator[bytes]:
+    with disk.reading([f"{entry.task}/{entry.source}"]) as stream:
+        for member in stream:
+            content = stream.extractfile(member) if member.isfile() else None
+            while content and (chunk := content.read(_CHUNK_BYTES)):
+                yield chunk
 
 
 def _file_chunks(path: str) -> Iterator[bytes]:

@@ -5,9 +5,11 @@ from __future__ import annotations
 import time
 
 from gpulane.client.context import Context
-from gpulane.errors import Refused, Unreachable
-from gpulane.job.units import seconds_of
+from gpulane.client.written import only_copies
+from gpulane.errors import GpulaneError, Refused, Unreachable
+from gpulane.job.units import bytes_text, seconds_of
 from gpulane.store.stored import StoredJob
+from gpulane.targets.transport.staging import remove_leftovers
 
 
 def clean(
@@ -23,18 +25,37 @@ def clean(
     for job in chosen:
         if not job.has_ended:
             raise Refused(f"job {job.id} is still {job.state}", fix="Wait for it, or cancel it.")
-    followed = {other for job in store.active() for other in job.after}
+    followed = {other for job in store.active() for other in (*job.after, *job.takes_from)}
     removed = []
     for job in chosen or store.newest():
         if not job.has_ended or (job.ended or 0) > newest_end:
             continue
         if job.id in followed:
             context.notify(f"job {job.id} stays, since an active job follows it")
-        elif job.has_outputs and not job.is_delivered and not force:
-            context.notify(f"job {job.id} stays until you fetch its outputs, or add --force")
+        elif not force and (reason := _reason_to_keep(context, job)):
+            context.notify(f"job {job.id} stays, {reason}")
         elif dry_run or _remove(context, job, force):
             removed.append(job.id)
+    if not dry_run:
+        remove_leftovers(store.path, context.notify, force=force)
     return removed
+
+
+def _reason_to_keep(context: Context, job: StoredJob) -> str | None:
+    count, size, largest = 0, 0, None
+    try:
+        for entry in only_copies(context, job):
+            count, size = count + 1, size + entry.size
+            largest = entry if not largest or entry.size > largest.size else largest
+    except GpulaneError as error:
+        return f"unless you add --force: {error.message}"
+    if not largest:
+        return None
+    what = f"{largest.path} and {count - 1:,} more" if count > 1 else largest.path
+    return (
+        f"since it holds the only copy of {what} ({bytes_text(size)}). "
+        f"'gpulane fetch {job.id} --all' brings that, and --force deletes it."
+    )
 
 
 def _remove(context: Context, job: StoredJob, force: bool) -> bool:

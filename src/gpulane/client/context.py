@@ -10,10 +10,12 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from gpulane.errors import BadInput
+from gpulane.store.database import VERSION
 from gpulane.store.home import Home
 from gpulane.store.jobs import Store
 from gpulane.store.stored import TargetEntry
 from gpulane.targets.contract import Target
+from gpulane.targets.local.connection import older_queue_replaced
 from gpulane.targets.registry import NamedTarget, TargetsFile, target_class
 
 
@@ -42,7 +44,8 @@ class Context:
 
     @cached_property
     def store(self) -> Store:
-        return Store(self.home.state)
+        with older_queue_replaced(self.home.state, VERSION):
+            return Store(self.home.state)
 
     def named(self, name: str | None) -> NamedTarget:
         """The target that the user means, with the GPUs that they pretend it has."""

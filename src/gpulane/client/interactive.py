@@ -16,6 +16,7 @@ def shell(context: Context, described: Description, on: str | None, *, force: bo
     unfit = {
         "array": job.is_array,
         "inputs": job.inputs,
+        "data": job.data,
         "outputs": job.outputs,
         "retries": job.retries,
     }
@@ -28,6 +29,8 @@ def shell(context: Context, described: Description, on: str | None, *, force: bo
     if target.supports["shell"].level == "no":
         raise refusal(target.entry.name, "shell", target.supports["shell"])
     prepared = submitting.prepare(context, described, on, force=force, interactive=True)
+    if caveat := target.supports["shell"].note:
+        prepared.warnings.append(f"'shell' on {target.entry.name}: {caveat}")
     with submitting.staged(context, prepared) as (stored, submission, request):
         try:
             return target.shell(stored, submission, request)

@@ -7,6 +7,7 @@ from gpulane.client.reports import TargetInfo
 from gpulane.errors import BadInput
 from gpulane.store.stored import TargetEntry
 from gpulane.targets.registry import NamedTarget, schedulers, target_class
+from gpulane.targets.support import with_settings
 
 
 def list_targets(context: Context) -> list[TargetInfo]:
@@ -22,7 +23,7 @@ def list_targets(context: Context) -> list[TargetInfo]:
 
 
 def _info(named: NamedTarget) -> TargetInfo:
-    supports = target_class(named.entry.scheduler).supports
+    supports = with_settings(target_class(named.entry.scheduler).supports, named.entry.options)
     return TargetInfo(
         name=named.entry.name,
         scheduler=named.entry.scheduler,

@@ -9,7 +9,6 @@ from itertools import islice
 from gpulane.client.context import Context
 from gpulane.client.reports import LogChunk
 from gpulane.client.tracking import patiently
-from gpulane.errors import BadInput
 from gpulane.job.task import Task
 from gpulane.store.folder import STREAMS, Stream
 from gpulane.store.stored import StoredJob
@@ -24,10 +23,8 @@ class LogReader:
     def __init__(
         self, context: Context, job: StoredJob, only: int | None = None, *, is_patient: bool = False
     ) -> None:
-        if only is not None and not 0 <= only < job.size:
-            raise BadInput(
-                f"job {job.id} has no task {only}", fix=f"Its tasks are 0 to {job.size - 1}."
-            )
+        if only is not None:
+            job.check_task(only)
         self._context = context
         self._folder = context.store.folder(job)
         self._only = only

@@ -1,111 +1,329 @@
-"""Bring a job's outputs back. Nothing in an archive can land outside the folder meant for it."""
+"""Bring back what a job's tasks wrote."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import tarfile
-from collections.abc import Sequence
-from contextlib import suppress
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
 from pathlib import PurePosixPath
-from typing import IO
 
 from gpulane.client.context import Context
-from gpulane.errors import GpulaneError
+from gpulane.client.placing import Placer, shown
+from gpulane.client.written import Listing, listings
+from gpulane.errors import BadInput, GpulaneError, Refused
+from gpulane.job.patterns import matcher
+from gpulane.launch.files import Entry
+from gpulane.store.copies import Copies, Copy, signature
 from gpulane.store.stored import StoredJob
+from gpulane.targets.disk import Disk
+
+# The most that a lost connection can waste, unless one file is larger.
+_BATCH_BYTES, _BATCH_FILES = 256 << 20, 1000
+_BLOCK_BYTES = 1 << 20
+_READS_OF_A_CHANGING_FILE = 3
 
 
-def fetch(context: Context, job: StoredJob, to: str | None = None) -> list[str]:
-    """Unpack the outputs of the tasks that have ended, and give the files' paths."""
-    described = context.store.run(job).job
-    tasks = [
-        task for task in context.store.tasks_changed(job, 0) if task.has_ended and task.has_outputs
-    ]
-    if tasks:
-        context.target(job.target).pull_outputs(job, tasks)
-    base = (
-        os.path.join(described.workdir, "gpulane-out", job.id)
-        if described.is_array
-        else described.workdir
-    )
-    paths = []
-    for task in sorted(tasks, key=lambda task: task.index):
-        folder = os.path.join(to or base, str(task.index)) if described.is_array else to or base
-        archive = context.store.folder(job).outputs(task.index)
-        paths += _unpack(context, archive, os.path.abspath(folder), described.outputs)
-    if job.has_ended and not job.is_delivered:
-        with context.store.editing(job.id) as current:
-            current.is_delivered = current.round == job.round
+def fetch(
+    context: Context,
+    job: StoredJob,
+    to: str | None = None,
+    *,
+    patterns: Sequence[str] = (),
+    everything: bool = False,
+    only: int | None = None,
+) -> list[str]:
+    """Bring the outputs, or what the patterns match, or everything. Gives the files' paths."""
+    matchers = {} if everything else {pattern: matcher([pattern]) for pattern in patterns}
+    unmatched = set(matchers)
+
+    def is_wanted(listing: Listing, entry: Entry) -> bool:
+        matching = [pattern for pattern, matches in matchers.items() if matches(entry.path)]
+        unmatched.difference_update(matching)
+        return bool(matching) if matchers else everything or entry.is_output
+
+    fetcher = _Fetch(context, job, to)
+    paths = fetcher.bring(only, is_wanted)
+    if unmatched:
+        problem = f"job {job.id} wrote nothing that matches '{min(unmatched)}'"
+        if not job.has_ended:
+            problem = f"no file of job {job.id} that can be reached now matches '{min(unmatched)}'"
+        if unmatched == set(patterns):
+            raise BadInput(problem, fix=f"'gpulane files {job.id}' lists what it wrote.")
+        context.notify(f"warning: {problem}")
+    if fetcher.is_complete and only is None and (everything or not patterns):
+        _note_delivery(context, job, everything=everything)
     return paths
 
 
-def _unpack(context: Context, path: str, folder: str, outputs: Sequence[str]) -> list[str]:
-    written = []
-    barred: dict[str, None] = {}
-    try:
-        os.makedirs(folder, exist_ok=True)
-        with tarfile.open(path, "r:") as archive:
-            for member in archive:
-                destination = _destination(folder, member)
-                if not destination:
-                    context.notify(
-                        f"warning: the output {member.name!r} is left out: it is a link, a special "
-                        f"file or outside {folder}"
-                    )
-                elif link := _unnamed_way_out(folder, member, outputs):
-                    barred[link] = None
-                elif not member.isdir() and (content := archive.extractfile(member)):
-                    _write(destination, content, member)
-                    written.append(destination)
-                else:
-                    os.makedirs(destination, exist_ok=True)
-    except (tarfile.TarError, KeyError, OSError) as error:
-        raise GpulaneError(
-            f"the outputs can't be unpacked into {folder}: {error}",
-            fix=f"They are kept in {path}. 'gpulane fetch --to FOLDER' puts them elsewhere.",
-        ) from error
-    for link in barred:
-        context.notify(
-            f"warning: the outputs under {link!r} are left out, since here that is a link out of "
-            f"{folder}. 'gpulane fetch --to FOLDER' brings them elsewhere."
+def deliver(context: Context, job: StoredJob) -> None:
+    """Bring an ended job's outputs, apart from those that have been brought already."""
+    fetcher = _Fetch(context, job, None)
+    paths = fetcher.bring(None, lambda listing, e: e.is_output and fetcher.is_new(listing, e))
+    if fetcher.is_complete:
+        _note_delivery(context, job, everything=False)
+    if paths[1:]:
+        context.notify(f"brought back {len(paths):,} files in {shown(os.path.commonpath(paths))}")
+    elif paths:
+        context.notify(f"brought back {shown(paths[0])}")
+
+
+def bring_for_follower(context: Context, job: StoredJob, workdir: str, named: list[str]) -> None:
+    """Put an ended job's outputs in the folder where another is about to run in place."""
+    fetcher = _Fetch(context, job, None, workdir)
+    paths = fetcher.bring(None, lambda listing, entry: entry.is_output)
+    places = (os.path.join(workdir, name) for name in named)
+    for stale in (place for place in places if os.path.isfile(place) and place not in paths):
+        raise Refused(
+            f"{shown(stale)} is not the output of job {job.id}",
+            fix="Move it aside, or do without 'after'.",
         )
-    return list(dict.fromkeys(written))
+    if fetcher.has_diverted:
+        raise Refused(
+            f"the outputs of job {job.id} are not all in their places in {workdir}",
+            fix="Move aside the files that stay, or do without 'after'.",
+        )
 
 
-def _destination(folder: str, member: tarfile.TarInfo) -> str | None:
-    """None for a link, so that only the user's own links can lead out of the folder."""
-    is_plain = member.isfile() or member.isdir() or member.islnk()
-    if not is_plain or member.name.startswith("/") or ".." in member.name.split("/"):
-        return None
-    return os.path.normpath(os.path.join(folder, member.name))
+def relay(
+    context: Context, job: StoredJob, is_wanted: Callable[[str], bool]
+) -> tuple[dict[str, str], list[str]]:
+    """A file here for each wanted output, by its name for a follower. It goes with the job.
+
+    Also gives the names of the inputs that the job left unchanged among its outputs.
+    """
+    left_inputs: list[str] = []
+    is_array, folder = context.store.run(job).job.is_array, context.store.folder(job)
+    files: dict[str, str] = {}
+    for listing in listings(context, job):
+        names = {
+            entry: f"gpulane-out/{job.id}/{entry.task}/{entry.path}" if is_array else entry.path
+            for entry in listing.entries
+            if entry.is_output and entry.kind in "fa"
+        }
+        left_inputs += [] if is_array else [entry.path for entry in listing.left_inputs]
+        wanted = [entry for entry, name in names.items() if is_wanted(name)]
+        work = folder.file("relayed") if listing.disk.host else f"{listing.disk.folder}/work"
+        places = {entry: f"{work}/{entry.task}/{entry.source}" for entry in wanted}
+        files |= {names[entry]: place for entry, place in places.items()}
+        for batch in _batches([entry for entry in wanted if not os.path.exists(places[entry])]):
+            with tempfile.TemporaryDirectory(dir=folder.path) as drafts:
+                for entry, draft in _receive(listing.disk, batch, drafts).items():
+                    os.makedirs(os.path.dirname(places[entry]), exist_ok=True)
+                    os.replace(draft, places[entry])
+    return files, left_inputs
 
 
-def _unnamed_way_out(folder: str, member: tarfile.TarInfo, outputs: Sequence[str]) -> str | None:
-    """A link of the user's that would take the member out of the folder, unless they named it."""
-    parts = PurePosixPath(member.name).parts
-    for depth in range(1, len(parts) + member.isdir()):
-        link = os.path.join(folder, *parts[:depth])
-        if not os.path.islink(link) or _lies_in(folder, link):
-            continue
-        if all(PurePosixPath(output).parts[:depth] != parts[:depth] for output in outputs):
-            return "/".join(parts[:depth])
-    return None
+def _note_delivery(context: Context, job: StoredJob, *, everything: bool) -> None:
+    if job.has_ended:
+        with context.store.editing(job.id) as current:
+            if current.round == job.round:
+                current.is_delivered = True
+                current.fetched_round = job.round if everything else current.fetched_round
 
 
-def _lies_in(folder: str, path: str) -> bool:
-    return PurePosixPath(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
+class _Fetch:
+    """One bringing back of a job's files."""
+
+    def __init__(self, context: Context, job: StoredJob, to: str | None, workdir: str = "") -> None:
+        self._context, self._job = context, job
+        self._described = described = context.store.run(job).job
+        base = os.path.abspath(to or workdir or described.workdir)
+        own = os.path.join(base, "gpulane-out", job.id)
+        self._root = own if described.is_array and not to else base
+        self._copies = Copies(context.store.database, job.id)
+        submitted_ns = context.store.folder(job).submitted_ns()
+        self._placer = Placer(self._root, own, submitted_ns, described.outputs, self._copies)
+        self._paths: list[str] = []
+        self._done = self._total = 0
+        self.is_complete = True  # nothing that the tasks are known to have left was missing
+
+    @property
+    def has_diverted(self) -> bool:
+        return self._placer.has_diverted
+
+    def is_new(self, listing: Listing, entry: Entry) -> bool:
+        """Whether this version has yet to be brought here, whatever has become of it since."""
+        return not any(
+            copy.version == entry.version and copy.place.startswith(os.path.join(self._root, ""))
+            for copy in listing.copies_of(entry)
+        )
+
+    def bring(self, only: int | None, is_wanted: Callable[[Listing, Entry], bool]) -> list[str]:
+        try:
+            for listing in listings(self._context, self._job, only):
+                self._bring(listing, [e for e in listing.entries if is_wanted(listing, e)])
+        except OSError as error:
+            raise GpulaneError(
+                f"the files can't be written to {self._root}: {error.strerror or error}",
+                fix=f"Job {self._job.id} keeps them. 'gpulane fetch --to FOLDER' puts them "
+                "elsewhere.",
+            ) from error
+        finally:
+            for notice in self._placer.notices():
+                self._context.notify(notice)
+        return self._paths
+
+    def _bring(self, listing: Listing, entries: list[Entry]) -> None:
+        self._report_links(entries)
+        self._report_losses(listing)
+        missing = []
+        for entry in entries:
+            if entry.kind == "d":
+                self._placer.make_folder(self._name(entry))
+            elif entry.kind != "l" and self._is_in_place(listing, entry):
+                self._paths.append(self._path(entry))
+            elif entry.kind != "l":
+                missing.append(entry)
+        self._total += sum(entry.size for entry in missing)
+        for batch in _batches(missing):
+            for reads_left in reversed(range(_READS_OF_A_CHANGING_FILE)):
+                batch = batch and self._bring_batch(listing, batch, is_last_read=not reads_left)
+        if missing:
+            self._context.on_transfer("Fetching", self._total, self._total)
+
+    def _bring_batch(
+        self, listing: Listing, batch: list[Entry], *, is_last_read: bool
+    ) -> list[Entry]:
+        """Gives the newer versions of those files that a running task changed meanwhile."""
+        os.makedirs(self._root, exist_ok=True)
+        again, made = [], []
+        with tempfile.TemporaryDirectory(prefix=".gpulane-", dir=self._root) as folder:
+            drafts = _receive(listing.disk, batch, folder, self._advance)
+            running = [listing.tasks[index] for index in {entry.task for entry in batch}]
+            running = [task for task in running if not task.has_ended]
+            latest = listing.disk.entries(self._described, running) if running else []
+            now = {(entry.task, entry.path): entry for entry in latest if entry.kind in "fa"}
+            try:
+                for entry in batch:
+                    newer = now.get((entry.task, entry.path), entry)
+                    if newer.version != entry.version and not is_last_read:
+                        again.append(newer)
+                    elif entry in drafts:
+                        made.append(self._place(listing, entry, drafts[entry], newer))
+                    else:
+                        self.is_complete, place = False, listing.disk.place(entry.task)
+                        self._context.notify(f"warning: {entry.path} is gone from {place}")
+            finally:
+                self._copies.add(made)
+        return again
+
+    def _advance(self, size: int) -> None:
+        self._done += size
+        self._context.on_transfer("Fetching", min(self._done, self._total), self._total)
+
+    def _place(self, listing: Listing, entry: Entry, draft: str, newer: Entry) -> Copy:
+        is_whole = newer.version == entry.version
+        if not is_whole:
+            self._context.notify(
+                f"warning: the task keeps writing to {entry.path}, so this copy may be incomplete"
+            )
+        place = self._placer.place(draft, self._name(entry), partial(self._is_ours, listing, entry))
+        self._paths.append(place)
+        return Copy(
+            task=entry.task,
+            path=entry.path,
+            version=entry.version if is_whole else "",
+            place=place,
+            signature=signature(place),
+        )
+
+    def _is_ours(self, listing: Listing, entry: Entry, path: str) -> bool:
+        """Whether the file is an untouched copy from this job, or from one earlier in its chain."""
+        if any(copy.place == path and copy.is_intact() for copy in listing.copies_of(entry)):
+            return True
+        return not self._earlier_stages.isdisjoint(self._copies.jobs_at(path))
+
+    @cached_property
+    def _earlier_stages(self) -> set[str]:
+        found, ahead = set(), [*self._job.takes_from]
+        while ahead:
+            if (other := ahead.pop()) not in found:
+                found.add(other)
+                ahead += earlier.takes_from if (earlier := self._context.store.get(other)) else ()
+        return found
+
+    def _is_in_place(self, listing: Listing, entry: Entry) -> bool:
+        path = self._path(entry)
+        return any(
+            (copy.version, copy.place) == (entry.version, path) and copy.is_intact()
+            for copy in listing.copies_of(entry)
+        )
+
+    def _report_losses(self, listing: Listing) -> None:
+        found = {entry.task for entry in listing.entries if entry.is_output}
+        lacking = [i for i, task in listing.tasks.items() if task.has_outputs and i not in found]
+        if lacking:
+            self.is_complete = False
+            more = f", as are those of {len(lacking) - 1:,} more tasks" if lacking[1:] else ""
+            place = listing.disk.place(lacking[0])
+            self._context.notify(f"warning: the outputs in {place} are gone{more}")
+
+    def _report_links(self, entries: list[Entry]) -> None:
+        aliases = (entry for entry in entries if entry.kind == "a")
+        followed = {
+            (e.task, str(path)) for e in aliases for path in PurePosixPath(e.path, "_").parents
+        }
+        links = [e for e in entries if e.kind == "l" and (e.task, e.path) not in followed]
+        if links:
+            first = f"{links[0].path} -> {links[0].source or 'nothing'}"
+            self._context.notify(
+                f"{len(links):,} links are left out, such as {first}"
+                if links[1:]
+                else f"the link {first} is left out"
+            )
+
+    def _name(self, entry: Entry) -> str:
+        return f"{entry.task}/{entry.path}" if self._described.is_array else entry.path
+
+    def _path(self, entry: Entry) -> str:
+        return os.path.join(self._root, self._name(entry))
 
 
-def _write(path: str, content: IO[bytes], member: tarfile.TarInfo) -> None:
-    """Through a draft, so that a full disk spoils no older file and no link is followed."""
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    draft = os.path.join(os.path.dirname(path), f".gpulane-{os.urandom(4).hex()}")
-    try:
-        mode = member.mode & 0o777 | 0o600
-        with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
-            shutil.copyfileobj(content, file)
-        os.utime(draft, (member.mtime, member.mtime))
-        os.replace(draft, path)
-    finally:
-        with suppress(FileNotFoundError):
-            os.unlink(draft)
+def _receive(
+    disk: Disk, batch: list[Entry], folder: str, advance: Callable[[int], None] = lambda size: None
+) -> dict[Entry, str]:
+    """A draft in the folder of each file that is still there."""
+    wanted: dict[str, list[Entry]] = {}
+    for entry in batch:
+        wanted.setdefault(f"{entry.task}/{entry.source}", []).append(entry)
+    drafts: dict[Entry, str] = {}
+    received: dict[str, str] = {}
+    with disk.reading(list(wanted)) as stream:
+        for member in stream:
+            # tar sends a file with several names once.
+            name = os.path.normpath(member.name)
+            content = os.path.normpath(member.linkname) if member.islnk() else name
+            for entry in wanted.get(name, ()):
+                draft = os.path.join(folder, str(len(drafts)))
+                if content in received:
+                    drafts[entry] = shutil.copy2(received[content], draft)
+                elif member.isfile():
+                    _write(stream, member, draft, advance)
+                    drafts[entry] = received[name] = draft
+    return drafts
+
+
+def _write(
+    stream: tarfile.TarFile, member: tarfile.TarInfo, draft: str, advance: Callable[[int], None]
+) -> None:
+    content, mode = stream.extractfile(member), member.mode & 0o777 | 0o600
+    with open(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode), "wb") as file:
+        while content and (block := content.read(_BLOCK_BYTES)):
+            advance(file.write(block))
+    os.utime(draft, (member.mtime, member.mtime))
+
+
+def _batches(entries: list[Entry]) -> Iterator[list[Entry]]:
+    batch: list[Entry] = []
+    size = 0
+    for entry in entries:
+        if batch and (size + entry.size > _BATCH_BYTES or len(batch) == _BATCH_FILES):
+            yield batch
+            batch, size = [], 0
+        batch.append(entry)
+        size += entry.size
+    if batch:
+        yield batch

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from gpulane.job.description import Description
 from gpulane.job.task import ACTIVE, CANCELLED, GPULANE_FAILURE, State, Task
+from gpulane.job.units import bytes_text
 from gpulane.store.jobs import Store
 from gpulane.store.stored import StoredJob
 
@@ -50,6 +51,20 @@ class LogChunk(Struct, frozen=True):
     task: int
     stream: Literal["out", "err"]
     data: bytes
+
+
+class TaskFile(Struct, frozen=True, kw_only=True):
+    """A file or a link that a task wrote."""
+
+    task: int
+    path: str  # within the task's folder
+    size: int  # in bytes
+    attempt: int  # the last that wrote it
+    modified: float  # Unix time
+    is_output: bool
+    link: str | None  # where it leads, if it is a link
+    folder: str  # the task's, as HOST:PATH where that is not on this machine
+    copy: str | None  # where an unchanged copy of it has been brought
 
 
 class DryRun(Struct, frozen=True, kw_only=True):
@@ -160,8 +175,27 @@ def status_of(
         ended=job.ended,
         counts=job.counts,
         stale=stale,
-        hints=_idle_hints(tasks),
+        hints=(*_file_hints(job, tasks), *_idle_hints(tasks)),
         tasks=tasks,
+    )
+
+
+def _file_hints(job: StoredJob, tasks: tuple[Task, ...]) -> tuple[str, ...]:
+    others = job.other_files
+    if job.fetched_round == job.round:
+        return ()
+    if not others.count:
+        # A launcher that was killed has not said what its task wrote.
+        is_untold = any(t.has_ended and t.started and t.other_files is None for t in tasks)
+        if job.has_folders and is_untold and job.state != "succeeded":
+            return (f"'gpulane files {job.id}' lists what job {job.id} had written by its end.",)
+        return ()
+    what = f"{others.largest} ({bytes_text(others.size)})"
+    if others.count > 1:
+        what = f"{others.count:,} files ({bytes_text(others.size)}), among them {others.largest}"
+    return (
+        f"Beside any outputs, job {job.id} wrote {what}. 'gpulane files {job.id}' lists what it "
+        f"keeps, and 'gpulane fetch {job.id} --all' brings that.",
     )
 
 

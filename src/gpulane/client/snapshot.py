@@ -1,65 +1,188 @@
-"""Choose the files that travel with a job, and archive them as they are at submission."""
+"""Choose the files that travel with a job, and lay them out as the trees `inputs` and `data`."""
 
 from __future__ import annotations
 
 import glob
 import os
-import re
 import shlex
-import tarfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from difflib import get_close_matches
-from itertools import pairwise
-from pathlib import Path
 from typing import TYPE_CHECKING
 
+from gpulane.client.scripts import named_scripts
 from gpulane.errors import BadInput
+from gpulane.job import patterns
 from gpulane.job.description import Description
-from gpulane.job.model import Job
+from gpulane.job.model import PLACEHOLDER
+from gpulane.store.tree import Tree
 
 if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
+    from gpulane.client.ignoring import Ignores
 
-_SCRIPT_ENDINGS = (".py", ".sh", ".bash", ".r", ".jl", ".pl", ".rb", ".lua", ".m", ".js", ".ipynb")
-_NEVER_SENT = (".git", "gpulane-out")
-_COMMANDS_SEARCHED = 1000
+_FOLDER_MODE = 0o755
+
+
+class _Choice:
+    """What one key names. Each mapping's keys are names in the task's folder."""
+
+    def __init__(self) -> None:
+        self.roots: set[str] = set()  # what its entries match, without all that lies within
+        self.files: dict[str, str] = {}  # the local path of each
+        self.folders: dict[str, int] = {}  # the mode of each
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.files or name in self.folders
+
+    def covers(self, name: str) -> bool:
+        """Whether the name lies at or under a root."""
+        return "." in self.roots or not self.roots.isdisjoint([name, *_parents(name)])
 
 
 class Snapshot:
-    """Maps each name in the archive to its file or folder here."""
+    """`trees` holds `inputs` and, if there is any, `data`. `names` lists all that is in them.
 
-    def __init__(self, described: Description, skip: str) -> None:
-        self.files: dict[str, str] = {}
+    `skip` is a folder that is never sent. `taken` says whether an entry of `inputs` or `data`, or
+    a file's name, comes from an earlier job: it need not exist here, and is left out. `added`
+    gives local files by their names in the task's folder, and they win over all others.
+    `arriving` holds the outputs of earlier jobs, which the launcher will put in that folder.
+    """
+
+    def __init__(
+        self,
+        described: Description,
+        skip: str,
+        *,
+        taken: Callable[[str], bool] = lambda name: False,
+        added: Mapping[str, str] = {},
+        arriving: Sequence[str] = (),
+    ) -> None:
         self.warnings: list[str] = []
         self._described = described
         self._workdir = described.job.workdir
-        self._skip = os.path.realpath(skip)
-        for pattern in described.job.inputs:
-            for path in self._matches(pattern):
-                self._add_input(path)
-        for name in _named_scripts(described.job):
-            self.files.setdefault(name, os.path.join(self._workdir, name))
+        self._skip = _identity(os.stat(skip)) if os.path.exists(skip) else None
+        self._taken = taken
+        self._left_out: list[str] = []  # taken files, whose places must stay free
+        self._data = _Choice()  # empty while it is itself chosen
+        self._data = data = self._choose("data", described.job.data)
+        inputs = self._choose("inputs", described.job.inputs)
+        for name in named_scripts(described.job):
+            if name not in data:
+                inputs.files.setdefault(name, os.path.join(self._workdir, name))
+        for name, source in added.items():
+            _put(name, source, inputs, data)
+        for name in self._left_out:
+            inputs.folders |= {each: _FOLDER_MODE for each in _parents(name) if each in data}
+        for output in (*described.job.outputs, *arriving):
+            fixed = patterns.fixed_part(output)
+            if data.covers(fixed) or (output in arriving and fixed not in ("", ".")):
+                _make_writable(PLACEHOLDER.sub("*", output), inputs, data)
+        self.trees = self._lay_out(inputs, data)
+        self.names = sorted({*inputs.files, *inputs.folders, *data.files, *data.folders})
 
-    def write(self, path: str) -> None:
-        with tarfile.open(path, "w", format=tarfile.GNU_FORMAT, dereference=True) as archive:
-            for name, source in self.files.items():
-                try:
-                    archive.add(source, name, recursive=False, filter=_anonymous)
-                except OSError as error:
-                    raise BadInput(
-                        f"the input {source} can't be copied: {error.strerror or error}"
-                    ) from error
+    def has(self, name: str) -> bool:
+        return any(tree.name == name for tree in self.trees)
 
-    def _matches(self, pattern: str) -> list[str]:
-        expanded = os.path.expanduser(pattern)
+    def _lay_out(self, inputs: _Choice, data: _Choice) -> tuple[Tree, ...]:
+        """A folder that holds an input is a real one. The data beside that input is linked."""
+        above_roots = _all_parents(data.roots) - data.folders.keys()
+        real = {*inputs.folders, *_all_parents([*inputs.files, *inputs.folders]), *above_roots}
+        real |= _all_parents(above_roots)
+        for name in real & {*inputs.files, *data.files}:
+            source = inputs.files.get(name) or data.files[name]
+            raise self._described.error(
+                "inputs", f"both {source} and a folder would arrive as {name}"
+            )
+        links = {
+            name: f"{'../' * (name.count('/') + 2)}data/{name}"
+            for name in (*data.files, *data.folders)
+            if name not in real and ("/" not in name or name.rpartition("/")[0] in real)
+        }
+        folders = dict.fromkeys(real, _FOLDER_MODE) | inputs.folders
+        trees = []
+        if inputs.files or folders or links:
+            trees.append(Tree("inputs", inputs.files, folders, links))
+        if links:
+            shared = dict.fromkeys(_all_parents(data.roots), _FOLDER_MODE) | data.folders
+            trees.append(Tree("data", data.files, shared))
+        return tuple(trees)
+
+    def _choose(self, key: str, entries: Sequence[str]) -> _Choice:
+        choice = _Choice()
+        with ExitStack() as running:
+            for path in (path for entry in entries for path in self._matches(key, entry)):
+                name, ignores = os.path.relpath(path, self._workdir), None
+                if name.split("/")[0] == "..":
+                    name = os.path.basename(path)
+                    self.warnings.append(
+                        f"the input {path} lies outside workdir, and arrives as {name}"
+                    )
+                if name == ".":
+                    from gpulane.client.ignoring import Ignores
+
+                    ignores = Ignores.above(path, running)
+                choice.roots.add(name)
+                if os.path.isfile(path):
+                    self._add_file(key, choice, name, path)
+                else:
+                    self._add_folder(key, choice, name, path, ignores, ())
+        return choice
+
+    def _add_file(self, key: str, choice: _Choice, name: str, path: str) -> None:
+        if self._taken(name):
+            self._left_out.append(name)
+            return
+        known = self._data.files.get(name) or choice.files.setdefault(name, path)
+        if known != path or name in self._data.folders:
+            other = "a folder" if known == path else known
+            raise self._described.error(key, f"both {other} and {path} would arrive as {name}")
+
+    def _add_folder(
+        self,
+        key: str,
+        choice: _Choice,
+        name: str,
+        path: str,
+        ignores: Ignores | None,
+        above: tuple[tuple[int, int], ...],
+    ) -> None:
+        """Links are followed, since what they point to may not be on the node."""
+        found = os.stat(path) if os.path.isdir(path) else None
+        if not found or _identity(found) in above:
+            self.warnings.append(
+                f"{path} is left out: it is a broken or circular link, or a special file"
+            )
+            return
+        if _identity(found) == self._skip:
+            return
+        if name != "." and name not in self._data.folders:
+            choice.folders[name] = found.st_mode & 0o777
+        try:
+            entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+        except OSError as error:
+            raise BadInput(f"the input {path} can't be read: {error.strerror}") from error
+        prefix, above = "" if name == "." else f"{name}/", (*above, _identity(found))
+        kept = ignores.sift(path, entries) if ignores else ((entry, None) for entry in entries)
+        for entry, inner in kept:
+            if os.path.isfile(entry) if entry.is_symlink() else entry.is_file():
+                self._add_file(key, choice, prefix + entry.name, entry.path)
+            else:
+                self._add_folder(key, choice, prefix + entry.name, entry.path, inner, above)
+
+    def _matches(self, key: str, entry: str) -> list[str]:
+        expanded = os.path.expanduser(entry)
         path = os.path.normpath(os.path.join(self._workdir, expanded))
+        if self._taken(entry):
+            self._left_out.append(os.path.relpath(path, self._workdir))
+            return []
         if os.path.exists(path):
             return [path]
         found = sorted(glob.glob(expanded, root_dir=self._workdir, recursive=True))
         if not found:
-            key = f"inputs.{pattern}" if f"inputs.{pattern}" in self._described.places else "inputs"
-            problem = f"the input '{pattern}' doesn't exist in {self._workdir}"
-            raise self._described.error(key, problem, self._advice(pattern, path))
+            place = f"{key}.{entry}" if f"{key}.{entry}" in self._described.places else key
+            what = "input" if key == "inputs" else key
+            problem = f"the {what} '{entry}' doesn't exist in {self._workdir}"
+            raise self._described.error(place, problem, self._advice(entry, path))
         return [os.path.normpath(os.path.join(self._workdir, name)) for name in found]
 
     def _advice(self, pattern: str, path: str) -> str:
@@ -76,111 +199,46 @@ class Snapshot:
             return f"Did you mean '{os.path.join(os.path.dirname(pattern.rstrip('/')), near[0])}'?"
         return "Inputs are relative to workdir, which is the current folder unless you set it."
 
-    def _add_input(self, path: str) -> None:
-        name = os.path.relpath(path, self._workdir)
-        if name.split("/")[0] == "..":
-            name = os.path.basename(path)
-            self.warnings.append(f"the input {path} lies outside workdir, and arrives as {name}")
-        ignores = _rules_above(path) if name == "." else None
-        for entry, source in self._walk(name, path, ignores, frozenset()):
-            if self.files.setdefault(entry, source) != source:
-                problem = f"both {self.files[entry]} and {source} would arrive as {entry}"
-                raise self._described.error("inputs", problem)
 
-    def _walk(
-        self,
-        name: str,
-        path: str,
-        ignores: list[tuple[str, GitIgnoreSpec]] | None,
-        above: frozenset[str],
-    ) -> Iterator[tuple[str, str]]:
-        """Links are followed, since what they point to may not be on the node."""
-        if os.path.isfile(path):
-            yield name, path
-            return
-        real = os.path.realpath(path)
-        if not os.path.isdir(path) or real in above:
-            self.warnings.append(
-                f"{path} is left out: it is a broken or circular link, or a special file"
-            )
-            return
-        if real == self._skip:
-            return
-        if name != ".":
-            yield name, path
-        ignores = ignores if ignores is None else [*ignores, *_ignore_rules(path)]
-        try:
-            children = sorted(os.listdir(path))
-        except OSError as error:
-            raise BadInput(f"the input {path} can't be read: {error.strerror}") from error
-        for child in children:
-            source = os.path.join(path, child)
-            if ignores is None or not (child in _NEVER_SENT or _is_ignored(source, ignores)):
-                entry = os.path.normpath(os.path.join(name, child))
-                yield from self._walk(entry, source, ignores, above | {real})
+def _put(name: str, source: str, inputs: _Choice, data: _Choice) -> None:
+    """Add a file in place of whatever is in its way. It is data where the job asks for that."""
+    for choice in (inputs, data):
+        for each in (name, *_parents(name)):
+            choice.files.pop(each, None)
+        if choice.folders.pop(name, None) is not None:
+            within = f"{name}/"
+            choice.files = {k: v for k, v in choice.files.items() if not k.startswith(within)}
+            choice.folders = {k: v for k, v in choice.folders.items() if not k.startswith(within)}
+    choice = data if data.covers(name) else inputs
+    choice.files[name] = source
+    choice.folders |= {each: _FOLDER_MODE for each in _parents(name) if each not in choice}
 
 
-def _anonymous(member: tarfile.TarInfo) -> tarfile.TarInfo:
-    member.uid = member.gid = 0
-    member.uname = member.gname = ""
-    member.mode |= 0o700 if member.isdir() else 0
-    return member
-
-
-def _rules_above(folder: str) -> list[tuple[str, GitIgnoreSpec]]:
-    """From the top of the repository down. None apply to a folder that they ignore as a whole."""
-    parents = [str(parent) for parent in (Path(folder), *Path(folder).parents)]
-    tops = [at for at, parent in enumerate(parents) if os.path.exists(f"{parent}/.git")]
-    above = parents[1 : tops[0] + 1] if tops else []
-    rules = [rule for parent in reversed(above) for rule in _ignore_rules(parent)]
-    return [] if _is_ignored(folder, rules) else rules
-
-
-def _ignore_rules(folder: str) -> list[tuple[str, GitIgnoreSpec]]:
-    from pathspec import GitIgnoreSpec
-
-    path = os.path.join(folder, ".gitignore")
-    if not os.path.isfile(path):
-        return []
-    with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
-        try:
-            return [(folder, GitIgnoreSpec.from_lines(file.read().splitlines()))]
-        except ValueError as error:
-            raise BadInput(f"this file can't be understood: {error}", where=path) from error
-
-
-def _is_ignored(path: str, ignores: list[tuple[str, GitIgnoreSpec]]) -> bool:
-    ending = "/" if os.path.isdir(path) else ""
-    for folder, rules in reversed(ignores):  # the nearest file has the last word
-        verdict = rules.check_file(os.path.relpath(path, folder) + ending).include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _named_scripts(job: Job) -> Iterator[str]:
-    """The scripts and programs under workdir that the command names."""
-    texts = [job.setup or "", *job.commands[:_COMMANDS_SEARCHED]]
-    words = list(job.command) if isinstance(job.command, tuple) else []
-    texts += [job.command] if isinstance(job.command, str) else [*words]
-    for text in texts:
-        words += [
-            a or b or c for a, b, c in re.findall(r"'([^']*)'|\"([^\"]*)\"|([^\s;&|()<>]+)", text)
+def _make_writable(output: str, inputs: _Choice, data: _Choice) -> None:
+    """Where an output lies among data, make its folders real and its files ordinary inputs."""
+    is_output = patterns.matcher([output])
+    for name in [name for name in data.files if is_output(name)]:
+        inputs.files[name] = data.files.pop(name)
+    opened = [name for name in data.folders if is_output(name)]
+    for parent in _parents(patterns.plain(output)):
+        fits, depth = patterns.matcher([parent]), parent.count("/")
+        opened += [
+            name
+            for name in data.folders
+            if ("**" in parent or name.count("/") == depth) and fits(name)
         ]
-    modules = [f"{word}.py" for flag, word in pairwise(words) if flag == "-m"]
-    for word in dict.fromkeys([*words, *modules]):
-        name = os.path.normpath(word)
-        path = os.path.join(job.workdir, name)
-        is_inside = not name.startswith("/") and name.split("/")[0] != ".."
-        if is_inside and os.path.isfile(path) and _is_script(word, path):
-            yield name
+    inputs.folders |= {name: data.folders[name] for name in opened}
 
 
-def _is_script(word: str, path: str) -> bool:
-    if word.lower().endswith(_SCRIPT_ENDINGS) or ("/" in word and os.access(path, os.X_OK)):
-        return True
-    try:
-        with open(path, "rb") as file:
-            return file.read(2) == b"#!"
-    except OSError:
-        return False
+def _parents(name: str) -> Iterator[str]:
+    while name := name.rpartition("/")[0]:
+        yield name
+
+
+def _all_parents(names: Iterable[str]) -> set[str]:
+    nearest = {name.rpartition("/")[0] for name in names} - {""}
+    return nearest | {parent for name in nearest for parent in _parents(name)}
+
+
+def _identity(found: os.stat_result) -> tuple[int, int]:
+    return found.st_dev, found.st_ino

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Generator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import TypeVar
 
 from gpulane.client.context import Context
@@ -32,6 +32,10 @@ def refresh(context: Context, jobs: Sequence[StoredJob]) -> dict[str, Unreachabl
             continue
         for progress in news:
             context.store.apply(progress)
+        for job in group if news else ():
+            if (now := context.store.get(job.id)) and now.has_ended:
+                with suppress(Unreachable):  # `clean` does it otherwise
+                    target.tidy(now)
     return errors
 
 

@@ -12,7 +12,7 @@ from markupsafe import Markup
 
 from gpulane import __version__
 from gpulane.job.task import STATES, Task
-from gpulane.job.units import time_text
+from gpulane.job.units import bytes_text, time_text
 from gpulane.store.home import this_host
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))|[\0-\x08\x1b]")
@@ -64,14 +64,6 @@ def run_time(task: Task) -> str:
     return duration(until - task.started) if until and task.started else ""
 
 
-def size(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024:
-            return f"{count:,.1f}".removesuffix(".0") + f" {unit}"
-        count /= 1024
-    return f"{count:,.1f} TiB"
-
-
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
 
@@ -86,11 +78,9 @@ TEMPLATES = Environment(
     finalize=lambda value: "" if value is None else value,
 )
 TEMPLATES.filters |= {
-    **{
-        f.__name__: f
-        for f in (sentence, with_commands, duration, ago, clock, run_time, size, counted)
-    },
-    "mib": lambda mib: size(mib << 20),
+    **{f.__name__: f for f in (sentence, with_commands, duration, ago, clock, run_time, counted)},
+    "size": bytes_text,
+    "mib": lambda mib: bytes_text(mib << 20),
     "number": "{:,}".format,
     "shell_line": lambda words: words if isinstance(words, str) else shlex.join(words),
     "terminal": terminal_text,

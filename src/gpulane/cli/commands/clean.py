@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--older-than", metavar="TIME", help="Only jobs that ended this long ago, such as 7d"
     )
     parser.add_argument(
-        "--force", action="store_true", help="Also jobs whose outputs were never fetched"
+        "--force", action="store_true", help="Also jobs that hold the only copy of a file"
     )
     parser.add_argument("--dry-run", action="store_true", help="Only say which jobs would go")
 

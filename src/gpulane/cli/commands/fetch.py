@@ -9,8 +9,17 @@ from gpulane.cli.parsing import add_job, add_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(mixes_words=True)
     add_job(parser)
+    parser.add_argument(
+        "patterns",
+        nargs="*",
+        metavar="PATTERN",
+        help="Paths in a task's folder, such as 'checkpoints/*.pt' (default: the outputs)",
+    )
     add_json(parser)
+    parser.add_argument("-a", "--all", action="store_true", help="All that the tasks wrote")
+    parser.add_argument("--task", type=int, metavar="N", help="Only this task's")
     parser.add_argument(
         "--to", metavar="FOLDER", help="Where to put them (default: the job's workdir)"
     )
@@ -18,13 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     client = client_for(arguments)
-    paths = client.fetch(arguments.job, arguments.to)
+    paths = client.fetch(
+        arguments.job,
+        arguments.to,
+        patterns=arguments.patterns,
+        all=arguments.all,
+        task=arguments.task,
+    )
     job = client.status(arguments.job, tasks=False, refresh=False)
     if arguments.json:
         print_json({"id": job.id, "state": job.state, "simulated": job.simulated, "files": paths})
     else:
         print("".join(f"{printable(path)}\n" for path in paths), end="")
     if not job.has_ended:
-        say(f"job {job.id} is still {job.state}. Only tasks that have ended have outputs.")
+        say(f"job {job.id} is still {job.state}, so more may come")
+    elif not paths and arguments.all:
+        say(f"job {job.id} keeps no files")
     elif not paths:
-        say(f"job {job.id} left no outputs")
+        say(f"job {job.id} left no outputs. 'gpulane files {job.id}' lists all that it wrote.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from gpulane.cli.commands.submit import print_dry_run
-from gpulane.cli.following import Follower
+from gpulane.cli.following import Follower, with_all_tasks
 from gpulane.cli.job_flags import add_submit_flags, job_keys
 from gpulane.cli.output import client_for, print_json, say
 from gpulane.job.task import CANCELLED
@@ -38,5 +38,5 @@ def run(arguments: argparse.Namespace) -> int:
             say(f"job {job_id} carries on. 'gpulane cancel {job_id}' ends it.")
         raise
     if arguments.json:
-        print_json(job)
+        print_json(with_all_tasks(client, job))
     return job.code

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import argparse
 import time
+from collections.abc import Iterable
 
 import msgspec
 
-from gpulane.cli.following import place_of, size_of, tally
+from gpulane.cli.following import all_tasks, place_of, size_of, tally, with_all_tasks
 from gpulane.cli.output import client_for, coloured, print_json, print_table, printable, say
 from gpulane.cli.parsing import add_job, add_json
 from gpulane.client.reports import JobStatus
@@ -29,10 +30,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     client = client_for(arguments)
     if arguments.job is not None:
-        jobs = [
-            client.status(arguments.job, tasks=arguments.all or arguments.json or _TASKS_LISTED)
-        ]
-        (print_json(jobs[0]) if arguments.json else _print_job(jobs[0]))
+        job = client.status(arguments.job, tasks=_TASKS_LISTED)
+        jobs = [job]
+        if arguments.json:
+            print_json(with_all_tasks(client, job))
+        else:
+            _print_job(job, all_tasks(client, job) if arguments.all else job.tasks)
+            if not arguments.all and (unlisted := size_of(job) - len(job.tasks)):
+                say(f"--all lists the other {unlisted:,} tasks")
     else:
         jobs = client.jobs(
             None if arguments.all or arguments.json or arguments.on else _JOBS_LISTED
@@ -72,7 +77,7 @@ def _print_jobs(jobs: list[JobStatus], is_complete: bool) -> None:
         say("--all lists older jobs too")
 
 
-def _print_job(job: JobStatus) -> None:
+def _print_job(job: JobStatus, tasks: Iterable[Task]) -> None:
     name = f" ({printable(job.name)})" if job.name else ""
     native = f" as {job.native_id}" if job.native_id else ""
     print(
@@ -96,9 +101,7 @@ def _print_job(job: JobStatus) -> None:
         "MEAN USE",
         "REASON",
     )
-    print_table(headings, (_task_row(task, job) for task in job.tasks))
-    if len(job.tasks) < size_of(job):
-        say(f"--all lists the other {size_of(job) - len(job.tasks):,} tasks")
+    print_table(headings, (_task_row(task, job) for task in tasks))
     for hint in job.hints:
         print(f"\nHint: {hint}")
 

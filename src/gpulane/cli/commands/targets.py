@@ -15,10 +15,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
     parser.set_defaults(action=_list)
     actions = parser.add_subparsers(metavar="ACTION")
-    add = actions.add_parser("add", help="Name a target, or replace the one of that name")
+    add = actions.add_parser("add", help="Name a target")
     add.set_defaults(action=_add)
     add.add_argument("name", metavar="NAME")
     add.add_argument("--scheduler", required=True, help=", ".join(schedulers()))
+    add.add_argument("--replace", action="store_true", help="Replace the target of this name")
     add.add_argument(
         "--default",
         action="append",
@@ -83,7 +84,7 @@ def _add(arguments: argparse.Namespace) -> None:
     }
     defaults = _defaults(arguments.default)
     client_for(arguments).add_target(
-        arguments.name, arguments.scheduler, defaults=defaults, **options
+        arguments.name, arguments.scheduler, defaults=defaults, replace=arguments.replace, **options
     )
     say(f"added. Use it with --on {arguments.name}")
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from gpulane.cli.following import Follower
+from gpulane.cli.following import Follower, with_all_tasks
 from gpulane.cli.output import client_for, print_json
 from gpulane.cli.parsing import add_job, add_json
 
@@ -22,5 +22,6 @@ def run(arguments: argparse.Namespace) -> int:
         for job in known
     ]
     if arguments.json:
-        print_json(jobs if len(jobs) > 1 else jobs[0])
+        whole = [with_all_tasks(client, job) for job in jobs]
+        print_json(whole if len(whole) > 1 else whole[0])
     return next((job.code for job in jobs if job.code), 0)

@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from gpulane.client.browsing import Output, Page
 from gpulane.client.reports import Explanation, JobStatus
 from gpulane.errors import BadInput, GpulaneError
-from gpulane.job.task import STATES, Task
+from gpulane.job.task import STATES, OtherFiles, Task
 from gpulane.store.folder import STREAMS, Stream
 from gpulane.web.lanes import Answer, Question
 from gpulane.web.rendering import counted, sentence, terminal_text
@@ -164,7 +164,7 @@ def _log(
 
 
 def _outputs(visit: Visit, job: JobStatus, task: Task) -> Question[Page[Output]] | None:
-    if not (task.has_ended and task.has_outputs):
+    if not (task.has_ended and (task.has_outputs or (task.other_files or OtherFiles()).count)):
         return None
     return visit.console.lanes.ask(
         (job.target, "outputs"),  # a long transfer must not hold up the polls

@@ -1,0 +1,112 @@
+"""What a job's tasks wrote, and which of it exists nowhere else."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from itertools import islice
+
+from msgspec import Struct
+
+from gpulane.client.context import Context
+from gpulane.client.reports import TaskFile
+from gpulane.job.task import Task
+from gpulane.launch.files import Entry
+from gpulane.store.copies import Copies, Copy
+from gpulane.store.stored import StoredJob
+from gpulane.targets.disk import Disk
+
+_TASKS_AT_ONCE = 500
+
+
+class Listing(Struct, frozen=True, kw_only=True):
+    """What some tasks wrote, all on one disk."""
+
+    disk: Disk
+    tasks: dict[int, Task]
+    entries: list[Entry]
+    left_inputs: list[Entry]  # unchanged, in folders that are outputs
+    copies: dict[tuple[int, str], list[Copy]]
+
+    def copies_of(self, entry: Entry) -> list[Copy]:
+        """Of any version, and whatever has become of them."""
+        return self.copies.get((entry.task, entry.path), [])
+
+    def intact_copies(self) -> dict[tuple[int, str], str]:
+        """By task and path, a place that holds each file as it is now, perhaps under an alias."""
+        return {
+            (entry.task, entry.source): copy.place
+            for entry in sorted(self.entries, key=lambda entry: entry.kind == "f")
+            for copy in self.copies_of(entry)
+            if copy.version == entry.version and copy.is_intact()
+        }
+
+
+def has_folders(context: Context, job: StoredJob) -> bool:
+    """False for a job that is known to have run in place."""
+    run = context.store.run(job)
+    is_in_place = context.target(job.target).shares_files or run.has_remote_workdir
+    return run.job.self_contained or not is_in_place
+
+
+def listings(context: Context, job: StoredJob, only: int | None = None) -> Iterator[Listing]:
+    """Of every task that may have begun, or of one."""
+    if only is not None:
+        job.check_task(only)
+    if not has_folders(context, job):
+        return
+    store, described = context.store, context.store.run(job).job
+    copies = Copies(store.database, job.id)
+    every = store.tasks(job) if only is None else [store.task(job, only)]
+    begun = (task for task in every if task.state != "pending" or task.started or task.attempt > 1)
+    while batch := list(islice(begun, _TASKS_AT_ONCE)):
+        for disk, tasks in context.target(job.target).disks(job, batch):
+            listed = disk.lists(described, tasks, adopts=job.has_ended)
+            listed.sort(key=lambda entry: (entry.task, entry.path))
+            yield Listing(
+                disk=disk,
+                tasks={task.index: task for task in tasks},
+                entries=[entry for entry in listed if entry.kind != "i"],
+                left_inputs=[entry for entry in listed if entry.kind == "i"],
+                copies=copies.of(batch[0].index, batch[-1].index),
+            )
+
+
+def files(context: Context, job: StoredJob, only: int | None = None) -> list[TaskFile]:
+    found = []
+    for listing in listings(context, job, only):
+        copies = listing.intact_copies()
+        aliases = {
+            (entry.task, entry.path): entry for entry in listing.entries if entry.kind == "a"
+        }
+        for entry in (entry for entry in listing.entries if entry.kind in "fl"):
+            is_link = entry.kind == "l"
+            entry = aliases.get((entry.task, entry.path), entry)
+            found.append(
+                TaskFile(
+                    task=entry.task,
+                    path=entry.path,
+                    size=0 if entry.kind == "l" else entry.size,
+                    attempt=entry.attempt,
+                    modified=float(entry.modified),
+                    is_output=entry.is_output,
+                    link=entry.source if is_link else None,
+                    folder=listing.disk.place(entry.task),
+                    copy=None if entry.kind == "l" else copies.get((entry.task, entry.source)),
+                )
+            )
+    if not found and not has_folders(context, job):
+        context.notify(f"job {job.id} runs in place, in {context.store.run(job).job.workdir}")
+    elif not found and job.has_ended:
+        context.notify(f"job {job.id} keeps no files")
+    elif not found:
+        context.notify(f"job {job.id} is still {job.state}, and no file of it can be reached yet")
+    return sorted(found, key=lambda file: file.task)
+
+
+def only_copies(context: Context, job: StoredJob) -> Iterator[Entry]:
+    """The files that would be gone for good with the job."""
+    for listing in listings(context, job):
+        copies = listing.intact_copies()
+        for entry in listing.entries:
+            if entry.kind == "f" and (entry.task, entry.path) not in copies:
+                yield entry
