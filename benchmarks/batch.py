@@ -1,7 +1,7 @@
 """gpulane beside each batch scheduler's own commands, in the testbed. Run it as root.
 
 With no argument it measures all three. The first table of each is one short job, and the second
-is 100 GPU tasks that do nothing.
+is 100 GPU tasks that do nothing. The last is one more link of a chain that waits.
 """
 
 import time
@@ -9,7 +9,8 @@ from pathlib import Path
 
 from measure import GPULANE, command, compare, in_testbed, print_table
 
-TASKS, GPUS = 100, 4
+TASKS, GPUS, LINKS = 100, 4, 200
+HOLD = {"slurm": "slurm=--hold", "gridengine": "gridengine=-h"}
 CONDOR_FILE = "executable = /bin/true\nrequest_gpus = 1\nlog = own.log\nqueue\n"
 # Each scheduler's own way to submit a job and wait for it.
 ONE_JOB = {
@@ -38,6 +39,22 @@ def measure(scheduler):
         packed = command(GPULANE, *ours.split()[1:], "--array", TASKS, "--", "true")
         medians = {f"{scheduler}, plain array": once(command("sh", "-c", ARRAY[scheduler]))}
         print_table(medians | compare({ours: packed}, runs=3), targets={ours: "at most 0.20"})
+    if scheduler in HOLD:
+        measure_chain(scheduler)
+
+
+def measure_chain(scheduler):
+    submit = [GPULANE, "submit", "--gpus", "0"]
+    command(*submit, "--name", "first", "--native", HOLD[scheduler], "--", "true")()
+    for _ in range(LINKS - 1):
+        command(*submit, "--name", "deep", "--after", "last", "--", "true")()
+    shallow, deep = "submit --after, at depth 1", f"at depth {LINKS}"
+    contenders = {
+        shallow: command(*submit, "--after", "first", "--", "true"),
+        deep: command(*submit, "--after", "deep", "--", "true"),
+        "status of the last": command(GPULANE, "status", "deep"),
+    }
+    print_table(compare(contenders), targets={deep: "at most 1.5"})
 
 
 def once(contender):
