@@ -37,8 +37,8 @@ def test_the_launcher_finds_each_position_of_a_later_round(tmp_path, pairs, has_
     run = Run(id="1", token="0", job=job, round=2, again=Starts(pairs))
     probe = 'for n do _gl_select "$n"; echo $_gl_task $_gl_attempt $_gl_line; done'
     script = tmp_path / "launch.sh"
-    text = launcher(run, Site(folder="/none", started_by=started_by))
-    script.write_text(text.replace('\n_gl_main "$@"\n', f"\n{probe}\n"))
+    site = Site(folder="/none", started_by=started_by, prologue=f"{probe}\nexit")
+    script.write_text(launcher(run, site))
     positions = [*range(0, len(pairs), 1 + len(pairs) // 20), len(pairs) - 1]
     shown = subprocess.check_output(["sh", script, *map(str, positions)], text=True)
     assert [line.split() for line in shown.splitlines()] == [

@@ -37,11 +37,12 @@ def launcher(run: Run, site: Site) -> str:
         function("_gl_command", [command.command_line(job, interactive=run.interactive)]),
         *_hooks(run, site),
         *_gpu_terms(job, site),
-        site.prologue,
     ]
-    head = "\n".join(filter(None, lines))
-    table_line = head.count("\n") + 5
-    return "\n".join([head, f"_gl_table_line={table_line}", '_gl_main "$@"', "exit", *table, ""])
+    definitions = "\n".join(filter(None, lines))
+    # The table's place is told before the prologue, which may select a task.
+    start = "\n".join(filter(None, [site.prologue, '_gl_main "$@"', "exit"]))
+    table_line = definitions.count("\n") + start.count("\n") + 4
+    return "\n".join([definitions, f"_gl_table_line={table_line}", start, *table, ""])
 
 
 def secrets_script(variables: Mapping[str, str]) -> str:
