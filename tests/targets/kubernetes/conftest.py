@@ -36,8 +36,20 @@ class Space:
             self.kubectl("wait", name, f"--for=condition=Suspended={flag}", "--timeout=120s")
 
     def in_task(self, script):
+        pods = self.get("pods", "-l=job-name", "--field-selector=status.phase=Running")
+        assert pods
+        for pod in pods:
+            self.kubectl("exec", pod["metadata"]["name"], "-c=main", "--", "sh", "-c", script)
+
+    def kill_task(self):
+        """Kill the task's whole container, as the kernel does for memory under cgroup v2."""
         [pod] = self.get("pods", "-l=job-name", "--field-selector=status.phase=Running")
-        self.kubectl("exec", pod["metadata"]["name"], "-c=main", "--", "sh", "-c", script)
+        container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
+        self.bed.admin(f"ctr -n k8s.io tasks kill -s KILL {container}", host="gpu1")
+
+    def in_file_pod(self, script):
+        [pod] = self.get("pods", "-l=!job-name")
+        return self.kubectl("exec", pod["metadata"]["name"], "--", "sh", "-c", script)
 
     def evict(self, *words):
         for name in (pod["metadata"]["name"] for pod in self.get("pods", *words)):

@@ -4,17 +4,22 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
+from functools import partial
+from tempfile import TemporaryDirectory
+
+from msgspec.structs import replace
 
 from gpulane.errors import Refused, Unreachable
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.store.folder import JobFolder
 from gpulane.targets.disk import Disk, Sink
+from gpulane.targets.kubernetes.arrivals import Arrivals
 from gpulane.targets.kubernetes.connection import Cluster
-from gpulane.targets.kubernetes.depot import Depot
+from gpulane.targets.kubernetes.depot import Depot, OnTransfer
 from gpulane.targets.kubernetes.execute import run_script
-from gpulane.targets.kubernetes.job_manifest import OWN, script
+from gpulane.targets.kubernetes.job_manifest import OWN, WAITING, script
 from gpulane.targets.kubernetes.labels import MAIN
 
 SMALL_BYTES = 32 << 20  # less than this isn't worth a claim
@@ -31,12 +36,56 @@ def in_task_pod(cluster: Cluster, pod: str, task: int) -> Disk:
     def shell(text: str, sink: Sink) -> str | None:
         whole = "\n".join([*preparation, text])
         try:
-            return run_script(cluster, pod, MAIN, whole, sink, busybox=f"{OWN}/busybox")
+            return _run_beside_task(cluster, pod, whole, sink)
         except (Refused, Unreachable) as error:
             fix = "The task may just have ended. Try again."
             raise Unreachable(f"task {task} can't be reached: {error.message}", fix=fix) from error
 
     return Disk(folder=f"{OWN}/view", shell=shell, host=f"{cluster.namespace}/{pod}")
+
+
+def _run_beside_task(cluster: Cluster, pod: str, text: str, sink: Sink) -> str | None:
+    return run_script(cluster, pod, MAIN, text, sink, busybox=f"{OWN}/busybox")
+
+
+def take_waiting(
+    cluster: Cluster,
+    pod: str,
+    task: Task,
+    depot: Depot,
+    run: Run,
+    folder: JobFolder,
+    on_transfer: OnTransfer,
+    *,
+    starts_again: bool,
+) -> None:
+    """Bring here the folder that a task's Pod can't hand in, and let that Pod go on.
+
+    It joins what the depot has of earlier attempts. If the task `starts_again`, all goes there.
+    """
+    archive, taken = f"{OWN}/tasks/{task.index}.tar", f"{OWN}/taken.{task.index}"
+    offer = f"""[ -e {WAITING} ] && [ -e {archive} ] && [ ! -e {taken} ] || {{ echo size 0; exit; }}
+    echo "size $({OWN}/busybox stat -c %s {archive})" && cat {archive}"""
+    here, ended = Disk.here(folder.path), replace(task, state="failed")
+    with depot.alone(), TemporaryDirectory(dir=folder.path) as drafts:
+        draft = os.path.join(drafts, "folder.tar")
+        with closing(Arrivals([draft], partial(on_transfer, "files"))) as arrivals:
+            complaint = _run_beside_task(cluster, pod, offer, arrivals.take)
+        if not arrivals.are_complete:
+            raise Unreachable(f"they did not arrive whole: {complaint}")
+        if not os.path.exists(draft):
+            return
+        has_earlier = task.attempt > 1 and depot.wake() and task.index in depot.contents().tasks()
+        if has_earlier:
+            depot.bring([task.index])
+            here.lists(run.job, [replace(ended, attempt=task.attempt - 1)])
+        os.replace(draft, folder.archive(task.index))
+        here.lists(run.job, [ended])
+        if starts_again and depot.wake():
+            _send_folders(depot, run, folder, [ended])
+        elif has_earlier:
+            depot.drop([task.index])
+        _run_beside_task(cluster, pod, f": >{taken}", lambda data: None)
 
 
 def at_rest(
@@ -92,8 +141,12 @@ def supply(depot: Depot, run: Run, folder: JobFolder, archives: Mapping[str, str
         if task not in held and is_here(folder, task)
     ]
     if earlier:
-        Disk.here(folder.path).pack(run.job, earlier)
-    for task in earlier:
+        _send_folders(depot, run, folder, earlier)
+
+
+def _send_folders(depot: Depot, run: Run, folder: JobFolder, tasks: Sequence[Task]) -> None:
+    Disk.here(folder.path).pack(run.job, tasks)
+    for task in tasks:
         with suppress(FileNotFoundError):
             path = folder.archive(task.index)
             depot.send(path, f"tasks/{task.index}.tar", "files of earlier attempts")

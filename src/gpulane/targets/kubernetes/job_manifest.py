@@ -19,7 +19,15 @@ from gpulane.launch.site import Run, Site
 from gpulane.targets.kubernetes import native, nodes, placement
 from gpulane.targets.kubernetes.connection import Manifest
 from gpulane.targets.kubernetes.failure_policy import REPLACE_IF_EVICTED
-from gpulane.targets.kubernetes.labels import FAILURES, INDEX, MAIN, RESTARTS, job_labels, job_name
+from gpulane.targets.kubernetes.labels import (
+    FAILURES,
+    INDEX,
+    MAIN,
+    RESTARTS,
+    SIDECAR,
+    job_labels,
+    job_name,
+)
 from gpulane.targets.kubernetes.services import shared_memory
 from gpulane.targets.kubernetes.settings import Settings
 from gpulane.targets.kubernetes.write import (
@@ -32,6 +40,7 @@ from gpulane.targets.kubernetes.write import (
 
 GIVEN, OWN = "/gpulane/job", "/gpulane/run"  # the Secret, and a folder of the Pod's own
 LEASE, LEASE_S = f"{OWN}/lease", 60  # a shell's client touches this file at least this often
+WAITING = f"{OWN}/waiting"  # exists while a task's folder waits to be handed in
 _MOST_UNITS = 100_000  # Kubernetes' limit for a Job whose indexes fail one by one
 _PODS_AT_ONCE = 256  # more waiting Pods would only burden the scheduler
 _QUEUE = "kueue.x-k8s.io/queue-name"
@@ -85,6 +94,8 @@ def scripts(run: Run, *, has_depot: bool) -> dict[str, str]:
         holder = replace(run, job=replace(run.job, command=hold, setup=None), interactive=False)
         return scripts(holder, has_depot=False) | {"shell.sh": _launcher(run, has_depot=False)}
     names = ["pod.sh", "courier.sh", *_hook_scripts(run, has_depot)]
+    if has_depot:
+        names.append("sidecar.sh")
     return {"launch.sh": _launcher(run, has_depot)} | {name: script(name) for name in names}
 
 
@@ -131,20 +142,23 @@ def _carrying(site: Site, run: Run, hooks: Sequence[str]) -> Site:
         site.prologue,
         *(f". {GIVEN}/{name}" for name in ("courier.sh", *hooks)),
         f"task_count={run.count} has_outputs={int(bool(run.job.outputs))}",
+        '[ $# -lt 3 ] || { salvage_folder "$1" "$3"; exit; }',
         recall if run.again else f'[ "$2" -eq 0 ] || {recall}',
     ]
     site = replace(
         site,
         carries=True,
         prologue="\n".join(prologue),
+        enter="begin_attempt",
         collect="note_the_end; add_earlier_files",
         room='"$(room_in_depot)"',
         hand_in="hand_in_folder",
+        epilogue="end_attempts",
     )
     if "workdir.sh" not in hooks:
         return site
     complaint = "its earlier files can't be put in the image's working folder"
-    enter = f'enter_workdir "$_gl_work" || _gl_fail "{complaint}"'
+    enter = f'enter_workdir "$_gl_work" || _gl_fail "{complaint}"; {site.enter}'
     return replace(site, enter=enter, collect="note_the_end; collect_workdir; add_earlier_files")
 
 
@@ -297,7 +311,10 @@ def _template(
 def _add_launcher(
     run: Run, spec: Manifest, main: Manifest, settings: Settings, has_depot: bool
 ) -> None:
-    own = {"name": "gpulane-run", "mountPath": OWN}
+    mounts: list[Manifest] = [
+        {"name": "gpulane-run", "mountPath": OWN},
+        {"name": "gpulane-job", "mountPath": GIVEN, "readOnly": True},
+    ]
     main["command"] = _command(run)
     main["env"] = _from_fields(
         {
@@ -308,15 +325,24 @@ def _add_launcher(
             "GPULANE_POD": "metadata.name",
         }
     )
-    main["volumeMounts"] += [own, {"name": "gpulane-job", "mountPath": GIVEN, "readOnly": True}]
+    main["volumeMounts"] += mounts
     spec["volumes"] += [
         {"name": "gpulane-run", "emptyDir": {}},
         {"name": "gpulane-job", "secret": {"secretName": job_name(run)}},
     ]
     if has_depot:
         spec["terminationGracePeriodSeconds"] += _HAND_IN_S
-        copy = settings.helper("gpulane-tools", ["cp", "/bin/busybox", OWN])
-        spec["initContainers"] = [copy | {"volumeMounts": [own]}]
+        spec["initContainers"] = [_sidecar(settings) | {"volumeMounts": mounts}]
+
+
+def _sidecar(settings: Settings) -> Manifest:
+    """It is unready while a folder waits, which a client sees without reading every Pod's log."""
+    sidecar = settings.helper(SIDECAR, ["sh", f"{GIVEN}/sidecar.sh"], most_cpu="250m")
+    probe = {"command": ["test", "!", "-e", WAITING]}
+    return sidecar | {
+        "restartPolicy": "Always",
+        "readinessProbe": {"exec": probe, "failureThreshold": 1, "timeoutSeconds": 10},
+    }
 
 
 def _add_own_command(run: Run, spec: Manifest, main: Manifest) -> None:

@@ -119,7 +119,8 @@ class _Room:
 
 def _use_of_pod(spec: Manifest) -> Use:
     use: Use = defaultdict(Fraction, {"pods": Fraction(1), "count/pods": Fraction(1)})
-    for container in spec["containers"]:
+    sidecars = [each for each in spec.get("initContainers", ()) if each.get("restartPolicy")]
+    for container in (*sidecars, *spec["containers"]):
         resources = container.get("resources") or {}
         limits = resources.get("limits") or {}
         requests = limits | (resources.get("requests") or {})

@@ -7,6 +7,7 @@ from gpulane.targets.kubernetes.connection import Manifest
 from gpulane.targets.kubernetes.write import object_name
 
 MAIN = "main"  # the task's container
+SIDECAR = "gpulane-sidecar"  # runs sidecar.sh beside it
 TOKEN, ROUND = "gpulane/token", "gpulane/round"
 INDEX = "batch.kubernetes.io/job-completion-index"
 RESTARTS = "batch.kubernetes.io/job-index-ignored-failure-count"

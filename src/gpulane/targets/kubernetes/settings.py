@@ -51,7 +51,7 @@ class Settings(Struct, frozen=True, kw_only=True):
             keep_logs=keep_logs,
         )
 
-    def helper(self, name: str, command: Sequence[str]) -> dict[str, Any]:
+    def helper(self, name: str, command: Sequence[str], most_cpu: str = "1") -> dict[str, Any]:
         """A small container of ours. Quotas insist on requests and limits."""
         return {
             "name": name,
@@ -59,6 +59,6 @@ class Settings(Struct, frozen=True, kw_only=True):
             "command": list(command),
             "resources": {
                 "requests": {"cpu": "10m", "memory": "32Mi"},
-                "limits": {"cpu": "1", "memory": "256Mi"},
+                "limits": {"cpu": most_cpu, "memory": "256Mi"},
             },
         }

@@ -130,8 +130,8 @@ class Starts:
         """The launcher itself speaks for a task that it saw to its end."""
         if not self._depot.state.round or self._run.has_remote_workdir:
             return []
-        sources = filter(None, (start.pod, start.kept))
-        refused = {task for each in sources for task in self.transcript(start, each).stranded()}
+        logs = (self.transcript(start, each) for each in (start.pod, start.kept) if each)
+        refused = {task for log in logs for task in log.noted("stranded")}
         attempts = self.attempts(start)
         unended = {task: each for task, each in attempts.items() if each.exit_code is None}
         shift = self.transcript(start).shift

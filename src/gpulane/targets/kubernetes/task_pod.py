@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gpulane.errors import Unreachable
 from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, Task
-from gpulane.launch.record import Attempt
+from gpulane.launch.record import Attempt, latest_attempts
 from gpulane.launch.site import Run
 from gpulane.targets.kubernetes import failure_policy, labels, trouble
 from gpulane.targets.kubernetes.connection import Cluster, Manifest, Rejected
@@ -19,6 +19,7 @@ from gpulane.targets.kubernetes.job_manifest import has_launcher
 from gpulane.targets.kubernetes.starts import Start, Starts, first_attempts
 from gpulane.targets.kubernetes.transcript import Transcript
 
+_KILLED = 137
 _LOG_PATIENCE_S = 300  # for the kubelet of an ended Pod whose log alone tells its tasks apart
 
 
@@ -32,12 +33,17 @@ class TaskPod:
         self.counted = labels.number(pod, labels.RESTARTS) + labels.number(pod, labels.FAILURES)
         self.is_deleted = "deletionTimestamp" in pod["metadata"]
         self._status: Manifest = pod.get("status", {})
-        states = {each["name"]: each["state"] for each in trouble.container_statuses(pod)}
+        statuses = {each["name"]: each for each in trouble.container_statuses(pod)}
+        states = {name: status["state"] for name, status in statuses.items()}
         self._states = list(states.values())
+        self._sidecar: Manifest = states.get(labels.SIDECAR, {})
+        self._may_hold_folder = not statuses.get(labels.SIDECAR, {}).get("ready", True)
         self._main: Manifest = states.get(labels.MAIN, {})
         self._end: Manifest = self._main.get("terminated", {})
         self.has_started = bool(self._end) or "running" in self._main
-        self.has_ended = bool(self._end) or self._status.get("phase") in ("Succeeded", "Failed")
+        is_salvaging = self._end.get("exitCode") == _KILLED and "running" in self._sidecar
+        is_over = self._status.get("phase") in ("Succeeded", "Failed")
+        self.has_ended = is_over or (bool(self._end) and not is_salvaging)
 
     @property
     def turn(self) -> tuple[int, str, int, bool, bool]:
@@ -86,10 +92,19 @@ class TaskPod:
     def catch_up(self, cluster: Cluster) -> None:
         """Read the log where the Pod's status doesn't say enough. A node may be out of reach."""
         job = self._run.job
-        moves_on = job.pack > 1 or job.retries > 0 or self.is_deleted
+        moves_on = job.pack > 1 or job.retries > 0 or self.is_deleted or self._may_hold_folder
         if self.has_started and (self.has_ended or moves_on or not self.has_introduced_itself):
             with suppress(Unreachable):
                 self.pull_log(cluster)
+
+    def waiting_task(self) -> Task | None:
+        """The task whose folder waits in this Pod, because the depot hasn't taken it."""
+        if "running" not in self._main or not (self._may_hold_folder or self.is_deleted):
+            return None
+        attempts = self.transcript.attempts()
+        noted = (attempts[task] for task in self.transcript.noted("waiting") if task in attempts)
+        unended = (each for each in noted if each.exit_code is None and not each.was_stopped)
+        return next((each.as_task() for each in unended), None)
 
     @property
     def has_introduced_itself(self) -> bool:
@@ -174,7 +189,7 @@ class TaskPod:
             return replace(
                 task, state="failed", exit_code=code, reason=complaint, has_outputs=False
             )
-        ending = trouble.of_ending(self._end) if task.exit_code == 137 else None
+        ending = trouble.of_ending(self._end) if task.exit_code == _KILLED else None
         return replace(task, reason=ending.cause) if ending else task
 
     def _unrecorded(self, task: Task) -> Task:
@@ -198,7 +213,17 @@ class TaskPod:
                 reason = f"an earlier Pod may have run it, and then {cause or 'its log was lost'}"
                 return replace(task, state="lost", reason=reason)
             return replace(task, state="failed", reason=cause or "its Pod ended before its turn")
-        return replace(task, state="failed", exit_code=code, reason=cause)
+        return self._salvaged(replace(task, state="failed", exit_code=code, reason=cause))
+
+    def _salvaged(self, task: Task) -> Task:
+        """A killed task, with what the sidecar has recorded of its files."""
+        record = self._sidecar.get("terminated", {}).get("message", "")
+        if not (told := latest_attempts(record).get(task.index)):
+            return task
+        reason = "; ".join(filter(None, (task.reason, told.warning))) or None
+        return replace(
+            task, has_outputs=told.has_outputs, other_files=told.other_files, reason=reason
+        )
 
     def _environment(self) -> list[str]:
         containers = self.manifest["spec"]["containers"]

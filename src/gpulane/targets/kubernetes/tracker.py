@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 
-from gpulane.errors import Refused, Unreachable
+from gpulane.errors import GpulaneError, Refused, Unreachable
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.store.jobs import Store
@@ -36,6 +36,7 @@ class Tracker:
         self._watched: dict[str, tuple[Watch, Watch]] = {}  # of Jobs and of Pods, by token
         self._file_pods: dict[str, tuple[float, Manifest | None]] = {}  # as last seen, and when
         self._runs: dict[tuple[str, int], Run] = {}
+        self._warned_of: set[str] = set()  # Pods
 
     def depot(self, job: StoredJob, run: Run | None = None) -> Depot:
         run = run or self._run(job)
@@ -51,6 +52,7 @@ class Tracker:
             has_ended = progress.end_rest or sum(t.has_ended for t in known.values()) == job.size
             if not has_ended and job.handle["has_depot"]:
                 self._keep_file_pod(job)
+                self._take_waiting_folders(look)
             elif has_ended and not job.has_ended and not job.handle["has_depot"]:
                 self._set_lifetime(job, progress)
         return news
@@ -227,6 +229,31 @@ class Tracker:
                 self._file_pods[depot.pod.name] = (time.monotonic(), pod := depot.pod.find())
                 if pod and file_pod.is_running(pod):
                     sending.redirect(self.cluster, self._run(job), depot, pod["status"]["podIP"])
+
+    def _take_waiting_folders(self, look: Round) -> None:
+        """A folder that can't be taken stays in its Pod, for the next look."""
+        job = look.job
+        for *_, pod in filter(None, look.pods.values()):
+            if not (task := pod.waiting_task()):
+                continue
+            try:
+                disks.take_waiting(
+                    self.cluster,
+                    pod.name,
+                    task,
+                    self.depot(job),
+                    self._run(job),
+                    self._store.folder(job),
+                    self._on_transfer,
+                    starts_again=pod.is_deleted and not job.is_cancelled,
+                )
+            except (GpulaneError, OSError) as error:
+                if pod.name not in self._warned_of:
+                    self._warned_of.add(pod.name)
+                    self._notify(
+                        f"warning: the files of task {task.index} of job {job.id} wait in the Pod "
+                        f"{pod.name}: {error}"
+                    )
 
     def _set_lifetime(self, job: StoredJob, progress: Progress) -> None:
         run = self._run(job)

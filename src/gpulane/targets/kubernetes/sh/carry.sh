@@ -2,6 +2,9 @@
 # It needs courier.sh, and $task_count and $has_outputs of the job.
 # shellcheck disable=SC2154,SC2034
 
+# The seconds that a folder waits to be handed in: a week, or two minutes in a Pod that must stop.
+longest_wait=604800 longest_stopped_wait=120
+
 # POSITION: fetches what the task's earlier attempts wrote.
 recall_folder() {
     [ ! -e $own/alone ] || return 0
@@ -58,17 +61,55 @@ note_the_end() {
 hand_in_folder() {
     send_folder
     set -- $?
+    rm -f $own/waiting
     _gl_stopping=$was_stopping
     return "$1"
 }
 
-send_folder() {
+try_depot() {
     if [ ! -e $own/alone ]; then
-        persist offer_folder "$_gl_attempt" && return
-    elif [ -e $own/rejoined ]; then
-        persist offer_folder 0 && return
+        offer_folder "$_gl_attempt"
+    else
+        [ -e $own/rejoined ] && offer_folder 0
     fi
-    echo "gpulane: the job's file Pod can't be reached or is full: $(cat $own/complaint)" >&2
-    _gl_note stranded
-    return 1
+}
+
+# The folder goes with the Pod, so the Pod stays until the depot has it or a client has taken it.
+send_folder() {
+    began=$(date +%s) && deadline=$((began + longest_wait))
+    until [ -e "$own/taken.$_gl_task" ] || try_depot; do
+        now=$(date +%s)
+        [ -z "$_gl_stopping" ] || [ $deadline -le $((now + longest_stopped_wait)) ] ||
+            deadline=$((now + longest_stopped_wait))
+        if [ "$now" -ge $deadline ]; then
+            echo "gpulane: the job's file Pod can't be reached or is full: $(cat $own/complaint)" >&2
+            _gl_note stranded
+            return 1
+        elif [ ! -e $own/waiting ] && [ $((now - began)) -ge 5 ]; then
+            echo "gpulane: the task's files wait for the job's file Pod, or for a gpulane command" >&2
+            true >$own/waiting
+            _gl_note waiting
+        fi
+        sleep 3
+    done
+}
+
+# While this file exists, the folder may hold what the depot lacks. The sidecar reads it.
+begin_attempt() {
+    echo "$_gl_position $_gl_attempt" >$own/attempt
+}
+
+end_attempts() {
+    rm -f $own/attempt
+}
+
+# POSITION ATTEMPT: in the sidecar, hands in a killed task's folder and prints the record of that.
+# What a task wrote in its image's own folder has gone with its container.
+salvage_folder() {
+    [ ! -e $own/entered ] || return 0
+    _gl_note() { printf '%s %s %s %s\n' "$_gl_task" "$_gl_attempt" "$1" "${2-}"; }
+    _gl_select "$1"
+    _gl_attempt=$2 _gl_code=137 _gl_stopping=1
+    _gl_locate
+    _gl_stage_out
 }

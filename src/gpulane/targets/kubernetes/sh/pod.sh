@@ -162,6 +162,7 @@ exec 9>&1 2>/dev/null
 mkdir $own/tasks && ln -s $given/secrets.sh $own ||
     give_up "its image lacks the usual shell tools, such as mkdir, mkfifo, dd and tar"
 if [ -e $given/depot ]; then
+    persist test -e $own/busybox || give_up "its sidecar has not provided BusyBox"
     add_missing_tools
     [ ! -e $given/workdir.sh ] || { . $given/workdir.sh && choose_workdir; }
     join_depot
@@ -180,8 +181,8 @@ while [ "$position" -lt $end ] && [ -z "$stopping" ]; do
     # A pack goes on only once the depot knows, or its next Pod would repeat the task.
     if [ "$pack" -gt 1 ]; then
         insist advance
-    elif [ -n "$stopping" ] && [ "$result" -eq 0 ]; then
-        advance # A suspension disregards even a success.
+    elif [ "$result" -eq 0 ]; then
+        advance # Until the Pod has ended, a suspension disregards even a success.
     fi
     finish_log
 done
