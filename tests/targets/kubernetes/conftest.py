@@ -51,6 +51,11 @@ class Space:
         [pod] = self.get("pods", "-l=!job-name")
         return self.kubectl("exec", pod["metadata"]["name"], "--", "sh", "-c", script)
 
+    def cut_off(self, flag):
+        """Have the file Pod answer clients but no task, as it does behind a NetworkPolicy."""
+        names = "key away" if flag else "away key"
+        self.in_file_pod(f"cd /files/jobs/* && mv {names}")
+
     def evict(self, *words):
         for name in (pod["metadata"]["name"] for pod in self.get("pods", *words)):
             eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}

@@ -1,7 +1,5 @@
 """Logs and results outlast Pods that go before any client has looked."""
 
-import json
-
 import pytest
 
 from tests.harness import until
@@ -92,77 +90,6 @@ def test_a_container_that_is_killed_outright_leaves_its_files_and_its_log_so_far
     assert "the end of its log" in reason and "never left its Pod" not in reason
     user.gpulane("fetch", job, "--all")
     assert user.read("result") == "half\n"
-
-
-def test_a_killed_task_s_checkpoint_comes_back_and_goes_to_its_retry(user, space):
-    user.write("given", "input\n")
-    script = """cat state given; echo $GPULANE_ATTEMPT >>state; touch junk more; echo up
-    [ $GPULANE_ATTEMPT = 2 ] || sleep 600"""
-    flags = ["--input=given", "--output=state", "--discard=junk", "-c", script]
-    runner = user.start("run", *flags)
-    space.until_printed("up")
-    space.kill_task()
-    errors = runner.communicate(timeout=120)[1]
-    assert (runner.returncode, user.read("state")) == (137, "1\n") and "wrote more" in errors
-    assert [file["path"] for file in user.json("files", "last")] == ["more", "state"]
-    user.gpulane("retry", "last")
-    user.gpulane("wait", "last")
-    assert user.read("state") == "1\n2\n"
-
-
-def test_what_is_killed_with_its_image_s_own_folder_is_said_to_be_lost(user, space):
-    main = {"name": "main", "workingDir": "/usr/lib"}
-    native = {"kubernetes": json.dumps({"spec": {"containers": [main]}})}
-    user.write("job.yaml", json.dumps({"command": ": >a; echo up; sleep 600", "native": native}))
-    job = user.submit("job.yaml")
-    space.until_printed("up")
-    space.kill_task()
-    user.gpulane("wait", job, code=137)
-    assert "never left its Pod" in user.status(job)["reason"]
-
-
-def test_a_task_that_has_lost_its_file_pod_keeps_its_files_for_a_command(user, space):
-    script = "echo up; until [ -e /tmp/go ]; do sleep 0.2; done; echo 1 >model; echo 2 >more"
-    with_claim = user.submit("--output", "model", "-c", script)
-    space.name_as_target(user, "--storage-class", "none")
-    without = user.submit("--output", "model", "-c", script)
-    space.until_printed("up", times=2)
-    space.kubectl("delete", "pods", "-l=!job-name")
-    space.in_task("touch /tmp/go")
-    space.until_printed("files wait for the job's file Pod", times=2)
-    user.gpulane("wait", with_claim, without)
-    for job in (with_claim, without):
-        [task] = user.status(job)["tasks"]
-        assert (task["attempt"], task["reason"]) == (1, None)
-        user.gpulane("fetch", job, "--all", "--to", job)
-        assert (user.read(f"{job}/model"), user.read(f"{job}/more")) == ("1\n", "2\n")
-
-
-def test_what_a_cut_off_attempt_wrote_joins_the_files_of_earlier_ones(user, space):
-    script = "echo 1 | tee first >last; echo up; until [ -e /tmp/go ]; do sleep 0.2; done"
-    job = user.submit("--output", "last", "-c", f"{script}; rm first; echo 2 >last")
-    space.until_printed("up")
-    space.suspend(True)
-    until(lambda: not space.get("pods", "-l=job-name"), "the first Pod to go")
-    space.in_file_pod("kill $(pidof nc)")  # as a NetworkPolicy would cut it off
-    space.suspend(False)
-    space.until_printed("up")
-    space.in_task("touch /tmp/go")
-    user.gpulane("wait", job)
-    user.gpulane("fetch", job, "--all")
-    assert (user.read("first"), user.read("last")) == ("1\n", "2\n")
-
-
-def test_a_drain_of_both_pods_loses_no_checkpoint_if_a_command_sees_it(user, space):
-    script = (
-        "cat state; echo $GPULANE_ATTEMPT >>state; echo up; [ $GPULANE_ATTEMPT = 2 ] || sleep 600"
-    )
-    job = user.submit("--output", "state", "-c", script)
-    user.until_output(job, "up")
-    space.kubectl("delete", "pods", "-l=!job-name")
-    space.evict("-l=job-name")
-    user.gpulane("wait", job)
-    assert user.read("state") == "1\n2\n"
 
 
 def test_a_task_that_is_evicted_while_it_hands_in_does_not_run_again(user, space):

@@ -28,7 +28,7 @@ from gpulane.store.folder import JobFolder
 from gpulane.targets.kubernetes.arrivals import Arrivals
 from gpulane.targets.kubernetes.connection import Cluster, Manifest
 from gpulane.targets.kubernetes.execute import execute, run_script
-from gpulane.targets.kubernetes.file_pod import CONTAINER, PORT, FilePod
+from gpulane.targets.kubernetes.file_pod import CONTAINER, PORT, START_PATIENCE_S, FilePod
 from gpulane.targets.kubernetes.job_manifest import script
 
 _OBJECTS, _STATE = "depot.json", "depot-state.json"
@@ -119,17 +119,18 @@ class Depot:
         notify: Callable[[str], None],
         on_transfer: OnTransfer,
     ) -> None:
-        self._cluster, self._run, self._folder = cluster, run, folder
+        self._cluster, self._run = cluster, run
         self._notify, self._on_transfer = notify, on_transfer
+        self.job, self.folder = run.job, folder
 
     @property
     def state(self) -> State:
-        return state_in(self._folder)
+        return state_in(self.folder)
 
     @property
     def objects(self) -> list[Manifest]:
         """The manifests of its file Pod."""
-        return msgspec.json.decode(self._folder.read(_OBJECTS), type=list[Manifest])
+        return msgspec.json.decode(self.folder.read(_OBJECTS), type=list[Manifest])
 
     @cached_property
     def pod(self) -> FilePod:
@@ -153,12 +154,12 @@ class Depot:
         return self.state.stage != "gone" and self.pod.is_held_by(self._run.token)
 
     def note(self, **changes: object) -> None:
-        self._folder.write(_STATE, msgspec.json.encode(replace(self.state, **changes)))
+        self.folder.write(_STATE, msgspec.json.encode(replace(self.state, **changes)))
 
     @contextmanager
     def alone(self) -> Iterator[None]:
         """Keeps other clients from opening or emptying the depot meanwhile."""
-        with open(self._folder.file("depot.lock"), "a") as lock:
+        with open(self.folder.file("depot.lock"), "a") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
@@ -167,7 +168,7 @@ class Depot:
         key, token = self.state.key or os.urandom(16).hex(), self._run.token
         if not (had_files := self.exists()):
             self.note(stage="gone", address="")
-            self._folder.write(_OBJECTS, msgspec.json.encode(objects))
+            self.folder.write(_OBJECTS, msgspec.json.encode(objects))
             self.pod = FilePod(self._cluster, objects)
         self.note(
             round=self._run.round, stage="busy", key=key, had_files=had_files, may_stay=may_stay
@@ -191,11 +192,11 @@ class Depot:
             fix="Clean jobs that have ended, or check the target's storage_class.",
         )
 
-    def wake(self) -> bool:
+    def wake(self, patience_s: float = START_PATIENCE_S) -> bool:
         """Start its file Pod if that has ended, and say whether the depot still exists."""
         if not self.exists():
             return False
-        self.pod.start(self._notify)
+        self.pod.start(self._notify, patience_s)
         return True
 
     def contents(self) -> Contents:
@@ -206,6 +207,14 @@ class Depot:
         """The one whose files it holds, or 0."""
         answer = self._ask(f'readlink "$depot/tasks/{task}.attempt" || :').strip()
         return int(answer) if answer.isdecimal() else 0
+
+    def advance(self, unit: int, position: int, exit_code: int) -> None:
+        """Note where a unit's next Pod begins, as its Pod does after each task."""
+        name = f"{self._run.round}.{unit}"
+        self._ask(
+            f'cd "$depot" || exit; set -- $(readlink logs/{name}.next) 0 0\n'
+            f'[ "$1" -ge {position} ] || advance {name} {position} $(($2 ? $2 : {exit_code}))'
+        )
 
     def send(self, path: str, name: str, label: str) -> None:
         """Copy a file there."""
@@ -232,7 +241,7 @@ class Depot:
     def bring(self, tasks: Sequence[int]) -> None:
         """Copy these tasks' folders into the job's folder here, as archives."""
         verb = "recall" if self.state.round else "get"
-        paths = [self._folder.archive(task) for task in tasks]
+        paths = [self.folder.archive(task) for task in tasks]
         self._fetch([f"{verb} {task}" for task in tasks], paths, "files")
 
     def drop(self, tasks: Sequence[int]) -> None:
@@ -248,7 +257,7 @@ class Depot:
 
     def remove(self, *, may_stay: bool = False) -> bool:
         """Delete it with all that it holds, and say whether its file Pod goes too."""
-        if not os.path.exists(self._folder.file(_OBJECTS)):
+        if not os.path.exists(self.folder.file(_OBJECTS)):
             return False
         token = self._run.token
         has_moved_in = self.state.round and self.state.address

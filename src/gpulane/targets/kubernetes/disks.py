@@ -1,25 +1,24 @@
-"""Where a job's files are: in a running task's Pod, in the depot, or in the job's folder here."""
+"""Where a job's files are: in a running task's Pod, in the depot, or in the job's folder here.
+
+A folder that was taken from a waiting Pod lies here as taken/TASK.ATTEMPT.tar until it is unpacked.
+"""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, suppress
-from functools import partial
-from tempfile import TemporaryDirectory
-
-from msgspec.structs import replace
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
+from glob import glob
 
 from gpulane.errors import Refused, Unreachable
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.store.folder import JobFolder
 from gpulane.targets.disk import Disk, Sink
-from gpulane.targets.kubernetes.arrivals import Arrivals
 from gpulane.targets.kubernetes.connection import Cluster
-from gpulane.targets.kubernetes.depot import Depot, OnTransfer
+from gpulane.targets.kubernetes.depot import Depot
 from gpulane.targets.kubernetes.execute import run_script
-from gpulane.targets.kubernetes.job_manifest import OWN, WAITING, script
+from gpulane.targets.kubernetes.job_manifest import OWN, script
 from gpulane.targets.kubernetes.labels import MAIN
 
 SMALL_BYTES = 32 << 20  # less than this isn't worth a claim
@@ -36,7 +35,7 @@ def in_task_pod(cluster: Cluster, pod: str, task: int) -> Disk:
     def shell(text: str, sink: Sink) -> str | None:
         whole = "\n".join([*preparation, text])
         try:
-            return _run_beside_task(cluster, pod, whole, sink)
+            return run_script(cluster, pod, MAIN, whole, sink, busybox=f"{OWN}/busybox")
         except (Refused, Unreachable) as error:
             fix = "The task may just have ended. Try again."
             raise Unreachable(f"task {task} can't be reached: {error.message}", fix=fix) from error
@@ -44,55 +43,12 @@ def in_task_pod(cluster: Cluster, pod: str, task: int) -> Disk:
     return Disk(folder=f"{OWN}/view", shell=shell, host=f"{cluster.namespace}/{pod}")
 
 
-def _run_beside_task(cluster: Cluster, pod: str, text: str, sink: Sink) -> str | None:
-    return run_script(cluster, pod, MAIN, text, sink, busybox=f"{OWN}/busybox")
-
-
-def take_waiting(
-    cluster: Cluster,
-    pod: str,
-    task: Task,
-    depot: Depot,
-    run: Run,
-    folder: JobFolder,
-    on_transfer: OnTransfer,
-    *,
-    starts_again: bool,
-) -> None:
-    """Bring here the folder that a task's Pod can't hand in, and let that Pod go on.
-
-    It joins what the depot has of earlier attempts. If the task `starts_again`, all goes there.
-    """
-    archive, taken = f"{OWN}/tasks/{task.index}.tar", f"{OWN}/taken.{task.index}"
-    offer = f"""[ -e {WAITING} ] && [ -e {archive} ] && [ ! -e {taken} ] || {{ echo size 0; exit; }}
-    echo "size $({OWN}/busybox stat -c %s {archive})" && cat {archive}"""
-    here, ended = Disk.here(folder.path), replace(task, state="failed")
-    with depot.alone(), TemporaryDirectory(dir=folder.path) as drafts:
-        draft = os.path.join(drafts, "folder.tar")
-        with closing(Arrivals([draft], partial(on_transfer, "files"))) as arrivals:
-            complaint = _run_beside_task(cluster, pod, offer, arrivals.take)
-        if not arrivals.are_complete:
-            raise Unreachable(f"they did not arrive whole: {complaint}")
-        if not os.path.exists(draft):
-            return
-        has_earlier = task.attempt > 1 and depot.wake() and task.index in depot.contents().tasks()
-        if has_earlier:
-            depot.bring([task.index])
-            here.lists(run.job, [replace(ended, attempt=task.attempt - 1)])
-        os.replace(draft, folder.archive(task.index))
-        here.lists(run.job, [ended])
-        if starts_again and depot.wake():
-            _send_folders(depot, run, folder, [ended])
-        elif has_earlier:
-            depot.drop([task.index])
-        _run_beside_task(cluster, pod, f": >{taken}", lambda data: None)
-
-
-def at_rest(
-    depot: Depot, folder: JobFolder, tasks: Sequence[Task]
-) -> Iterator[tuple[Disk, Sequence[Task]]]:
+def at_rest(depot: Depot, tasks: Sequence[Task]) -> Iterator[tuple[Disk, Sequence[Task]]]:
     """For tasks that aren't running. An archive comes here if it can't be unpacked there."""
     there = []
+    if _taken(depot.folder):
+        with depot.alone():
+            unpack_taken(depot, {task.index for task in tasks if task.has_ended})
     if depot.wake():
         contents = depot.contents()
         archives, held = contents.archives(), contents.tasks()
@@ -108,7 +64,7 @@ def at_rest(
             yield Disk(folder=depot.path, shell=depot.run, host=depot.place), there
     away = {task.index for task in there}
     if here := [task for task in tasks if task.index not in away]:
-        yield Disk.here(folder.path), here
+        yield Disk.here(depot.folder.path), here
 
 
 def settle(depot: Depot, round_number: int, *, may_stay: bool) -> bool:
@@ -117,6 +73,7 @@ def settle(depot: Depot, round_number: int, *, may_stay: bool) -> bool:
         state = depot.state
         if state.stage != "busy" or state.round not in (0, round_number):
             return False
+        unpack_taken(depot, range(depot.job.tasks))
         if depot.wake():
             contents = depot.contents()
             if state.round and depot.pod.has_claim and contents.task_bytes > SMALL_BYTES:
@@ -126,31 +83,54 @@ def settle(depot: Depot, round_number: int, *, may_stay: bool) -> bool:
         return depot.remove(may_stay=may_stay and state.may_stay)
 
 
-def supply(depot: Depot, run: Run, folder: JobFolder, archives: Mapping[str, str]) -> None:
+def supply(depot: Depot, run: Run, archives: Mapping[str, str]) -> None:
     """Send what this round's tasks need and the depot lacks. `archives` are paths by name."""
     if not (archives or run.again):
         return
+    unpack_taken(depot, range(depot.job.tasks))
     contents = depot.contents()
     for name, path in archives.items():
         if contents.sizes.get(f"{name}.tar") != os.path.getsize(path):
             depot.send(path, f"{name}.tar", name)
     held = contents.tasks()
     earlier = [
-        Task(index=task, attempt=attempt - 1, state="failed")
-        for task, attempt in run.again
-        if task not in held and is_here(folder, task)
+        (t, attempt - 1) for t, attempt in run.again if t not in held and is_here(depot.folder, t)
     ]
     if earlier:
-        _send_folders(depot, run, folder, earlier)
+        send_folders(depot, earlier)
 
 
-def _send_folders(depot: Depot, run: Run, folder: JobFolder, tasks: Sequence[Task]) -> None:
-    Disk.here(folder.path).pack(run.job, tasks)
-    for task in tasks:
+def send_folders(depot: Depot, ends: Sequence[tuple[int, int]]) -> None:
+    """Give the depot the folders that lie here. `ends` are tasks, each with its last attempt."""
+    Disk.here(depot.folder.path).pack(depot.job, [_ended(*end) for end in ends])
+    for task, _ in ends:
         with suppress(FileNotFoundError):
-            path = folder.archive(task.index)
-            depot.send(path, f"tasks/{task.index}.tar", "files of earlier attempts")
+            path = depot.folder.archive(task)
+            depot.send(path, f"tasks/{task}.tar", "files of earlier attempts")
             os.unlink(path)
+
+
+def taken_mark(folder: JobFolder, task: int, attempt: int) -> str:
+    """The file that says that this attempt's folder was taken from its Pod."""
+    return folder.file("taken", f"{task}.{attempt}")
+
+
+def unpack_taken(depot: Depot, tasks: Container[int]) -> None:
+    """Unpack the taken folders of these tasks, none of which may be about to hand in.
+
+    What is unpacked last wins, so the depot's folder of an earlier attempt comes here first.
+    """
+    taken = [(task, attempt) for task, attempt in _taken(depot.folder) if task in tasks]
+    held = depot.contents().tasks() if taken and depot.wake() else set()
+    here = Disk.here(depot.folder.path)
+    for task, attempt in taken:
+        if task in held and depot.last_attempt(task) <= attempt:
+            depot.bring([task])
+            depot.drop([task])
+            held.remove(task)
+        here.lists(depot.job, [_ended(task, max(attempt - 1, 1))])
+        os.replace(f"{taken_mark(depot.folder, task, attempt)}.tar", depot.folder.archive(task))
+        here.lists(depot.job, [_ended(task, attempt)])
 
 
 def has_files(task: Task) -> bool:
@@ -158,4 +138,15 @@ def has_files(task: Task) -> bool:
 
 
 def is_here(folder: JobFolder, task: int) -> bool:
-    return os.path.exists(folder.archive(task)) or os.path.exists(folder.file("work", str(task)))
+    places = (folder.archive(task), folder.file("work", str(task)))
+    return any(map(os.path.exists, places)) or task in dict(_taken(folder))
+
+
+def _taken(folder: JobFolder) -> list[tuple[int, int]]:
+    """Each task and attempt whose taken folder has yet to be unpacked, in order."""
+    names = (name.split(".") for name in glob("*.tar", root_dir=folder.file("taken")))
+    return sorted((int(task), int(attempt)) for task, attempt, _ in names)
+
+
+def _ended(task: int, attempt: int) -> Task:
+    return Task(index=task, attempt=attempt, state="failed")

@@ -241,7 +241,7 @@ def _open_depot(
             depot.open(choice.objects, patience_s, may_stay=choice.may_stay)
         except Refused as error:
             raise NoFilePod(error.message, fix=error.fix) from error
-        disks.supply(depot, run, folder, archives)
+        disks.supply(depot, run, archives)
         depot.note(archives=tuple(archives))
     return depot.directions(depot.state.address)
 

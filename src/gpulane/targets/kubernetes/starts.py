@@ -18,6 +18,7 @@ from gpulane.launch.record import Attempt
 from gpulane.launch.site import Run
 from gpulane.store.folder import JobFolder
 from gpulane.targets.kubernetes.depot import Depot, KeptLog
+from gpulane.targets.kubernetes.disks import taken_mark
 from gpulane.targets.kubernetes.job_manifest import launcher_retries
 from gpulane.targets.kubernetes.transcript import Transcript
 
@@ -130,8 +131,8 @@ class Starts:
         """The launcher itself speaks for a task that it saw to its end."""
         if not self._depot.state.round or self._run.has_remote_workdir:
             return []
-        logs = (self.transcript(start, each) for each in (start.pod, start.kept) if each)
-        refused = {task for log in logs for task in log.noted("stranded")}
+        sources = filter(None, (start.pod, start.kept))
+        refused = {task for each in sources for task in self.transcript(start, each).stranded()}
         attempts = self.attempts(start)
         unended = {task: each for task, each in attempts.items() if each.exit_code is None}
         shift = self.transcript(start).shift
@@ -139,12 +140,14 @@ class Starts:
             task
             for task, attempt in unended.items()
             if task in refused
-            or not (attempt.was_stopped or self._has_arrived(task, attempt.number - shift))
+            or not (attempt.was_stopped or self._has_arrived(task, attempt.number, shift))
         ]
 
-    def _has_arrived(self, task: int, attempt: int) -> bool:
+    def _has_arrived(self, task: int, attempt: int, shift: int) -> bool:
+        if os.path.exists(taken_mark(self._folder, task, attempt)):
+            return True
         with suppress(Refused):
-            return self._depot.wake() and self._depot.last_attempt(task) >= attempt
+            return self._depot.wake() and self._depot.last_attempt(task) >= attempt - shift
         return False
 
     def _read(self, start: Start, log: KeptLog, served: Transcript) -> None:

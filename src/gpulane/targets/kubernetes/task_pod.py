@@ -15,12 +15,21 @@ from gpulane.launch.record import Attempt, latest_attempts
 from gpulane.launch.site import Run
 from gpulane.targets.kubernetes import failure_policy, labels, trouble
 from gpulane.targets.kubernetes.connection import Cluster, Manifest, Rejected
-from gpulane.targets.kubernetes.job_manifest import has_launcher
+from gpulane.targets.kubernetes.job_manifest import has_launcher, launcher_retries
 from gpulane.targets.kubernetes.starts import Start, Starts, first_attempts
 from gpulane.targets.kubernetes.transcript import Transcript
 
 _KILLED = 137
 _LOG_PATIENCE_S = 300  # for the kubelet of an ended Pod whose log alone tells its tasks apart
+
+
+def may_be_waiting(pod: Manifest) -> bool:
+    """Whether a task's folder may wait in it. Its sidecar is also unready until its first probe."""
+    statuses = {each["name"]: each for each in trouble.container_statuses(pod)}
+    sidecar, main = (statuses.get(name, {"state": {}}) for name in (labels.SIDECAR, labels.MAIN))
+    was_killed = main["state"].get("terminated", {}).get("exitCode") == _KILLED
+    is_unready = "running" in sidecar["state"] and not sidecar.get("ready")
+    return is_unready and ("running" in main["state"] or was_killed)
 
 
 class TaskPod:
@@ -33,11 +42,9 @@ class TaskPod:
         self.counted = labels.number(pod, labels.RESTARTS) + labels.number(pod, labels.FAILURES)
         self.is_deleted = "deletionTimestamp" in pod["metadata"]
         self._status: Manifest = pod.get("status", {})
-        statuses = {each["name"]: each for each in trouble.container_statuses(pod)}
-        states = {name: status["state"] for name, status in statuses.items()}
+        states = {each["name"]: each["state"] for each in trouble.container_statuses(pod)}
         self._states = list(states.values())
         self._sidecar: Manifest = states.get(labels.SIDECAR, {})
-        self._may_hold_folder = not statuses.get(labels.SIDECAR, {}).get("ready", True)
         self._main: Manifest = states.get(labels.MAIN, {})
         self._end: Manifest = self._main.get("terminated", {})
         self.has_started = bool(self._end) or "running" in self._main
@@ -59,6 +66,12 @@ class TaskPod:
         """Among the Pods of its unit."""
         start = self._starts.of(self.name)
         return start.number if start else max(self.counted, self._starts.next_number)
+
+    @property
+    def may_be_replaced(self) -> bool:
+        """Whether Kubernetes may start another Pod for its unit."""
+        has_retries = self._run.job.retries > launcher_retries(self._run)
+        return self.is_deleted or has_retries or bool(trouble.eviction(self.manifest))
 
     @cached_property
     def transcript(self) -> Transcript:
@@ -92,19 +105,10 @@ class TaskPod:
     def catch_up(self, cluster: Cluster) -> None:
         """Read the log where the Pod's status doesn't say enough. A node may be out of reach."""
         job = self._run.job
-        moves_on = job.pack > 1 or job.retries > 0 or self.is_deleted or self._may_hold_folder
+        moves_on = job.pack > 1 or job.retries > 0 or self.is_deleted
         if self.has_started and (self.has_ended or moves_on or not self.has_introduced_itself):
             with suppress(Unreachable):
                 self.pull_log(cluster)
-
-    def waiting_task(self) -> Task | None:
-        """The task whose folder waits in this Pod, because the depot hasn't taken it."""
-        if "running" not in self._main or not (self._may_hold_folder or self.is_deleted):
-            return None
-        attempts = self.transcript.attempts()
-        noted = (attempts[task] for task in self.transcript.noted("waiting") if task in attempts)
-        unended = (each for each in noted if each.exit_code is None and not each.was_stopped)
-        return next((each.as_task() for each in unended), None)
 
     @property
     def has_introduced_itself(self) -> bool:

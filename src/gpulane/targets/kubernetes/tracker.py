@@ -7,8 +7,8 @@ import os
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Generator, Sequence
-from contextlib import closing, suppress
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 
 from gpulane.errors import GpulaneError, Refused, Unreachable
 from gpulane.job.task import Task
@@ -16,10 +16,11 @@ from gpulane.launch.site import Run
 from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob
 from gpulane.targets.disk import Disk
-from gpulane.targets.kubernetes import disks, file_pod, labels, native, sending
+from gpulane.targets.kubernetes import disks, file_pod, labels, native, sending, waiting
 from gpulane.targets.kubernetes.connection import Cluster, Conflict, Manifest, Rejected
 from gpulane.targets.kubernetes.depot import Depot, OnTransfer
 from gpulane.targets.kubernetes.following import BEHIND, Round
+from gpulane.targets.kubernetes.task_pod import TaskPod, may_be_waiting
 from gpulane.targets.kubernetes.watching import Watch, watching
 
 _QUICKEST_TICK_S, _SLOWEST_TICK_S = 0.25, 2
@@ -128,7 +129,7 @@ class Tracker:
                     found.append((disks.in_task_pod(self.cluster, pod, task.index), [task]))
         running = {task.index for _, [task] in found}
         others = [task for task in tasks if task.index not in running]
-        return [*found, *(disks.at_rest(depot, self._store.folder(job), others) if others else ())]
+        return [*found, *(disks.at_rest(depot, others) if others else ())]
 
     def tidy(self, job: StoredJob) -> None:
         """The file Pod may wait for the next job, unless this one was cut short."""
@@ -231,29 +232,34 @@ class Tracker:
                     sending.redirect(self.cluster, self._run(job), depot, pod["status"]["podIP"])
 
     def _take_waiting_folders(self, look: Round) -> None:
-        """A folder that can't be taken stays in its Pod, for the next look."""
-        job = look.job
-        for *_, pod in filter(None, look.pods.values()):
-            if not (task := pod.waiting_task()):
-                continue
-            try:
-                disks.take_waiting(
-                    self.cluster,
-                    pod.name,
-                    task,
-                    self.depot(job),
-                    self._run(job),
-                    self._store.folder(job),
-                    self._on_transfer,
-                    starts_again=pod.is_deleted and not job.is_cancelled,
-                )
-            except (GpulaneError, OSError) as error:
-                if pod.name not in self._warned_of:
-                    self._warned_of.add(pod.name)
-                    self._notify(
-                        f"warning: the files of task {task.index} of job {job.id} wait in the Pod "
-                        f"{pod.name}: {error}"
-                    )
+        """All are saved before the depot is asked, which may take longer than their Pods have."""
+        every = (pod for pods in look.pods.values() for pod in pods)
+        if not (pods := [pod for pod in every if may_be_waiting(pod.manifest)]):
+            return
+        job, depot, run = look.job, self.depot(look.job), self._run(look.job)
+        found = []
+        with depot.alone():
+            for pod in pods:
+                with self._warning_once(job, pod):
+                    found.append(waiting.take(self.cluster, pod, depot.folder, self._on_transfer))
+            for taken in filter(None, found):
+                may_follow = taken.pod.may_be_replaced and not job.is_cancelled
+                with self._warning_once(job, taken.pod):
+                    waiting.release(self.cluster, taken, depot, run, may_follow=may_follow)
+
+    @contextmanager
+    def _warning_once(self, job: StoredJob, pod: TaskPod) -> Iterator[None]:
+        """The next look tries again. A Pod that has only just started or ended needs no word."""
+        try:
+            yield
+        except (GpulaneError, OSError) as error:
+            if pod.name not in self._warned_of and self._still_waits(pod):
+                self._warned_of.add(pod.name)
+                self._notify(f"warning: files of job {job.id} wait in the Pod {pod.name}: {error}")
+
+    def _still_waits(self, pod: TaskPod) -> bool:
+        found = self.cluster.find(self.cluster.path("pods", pod.name))
+        return bool(found and may_be_waiting(found))
 
     def _set_lifetime(self, job: StoredJob, progress: Progress) -> None:
         run = self._run(job)

@@ -104,9 +104,11 @@ class Transcript:
             if each.has_started or each.exit_code is not None
         }
 
-    def noted(self, key: str) -> set[int]:
-        """The tasks whose folder carry.sh has noted as `waiting`, or has given up as `stranded`."""
-        return {task for task, _, said, _ in notes(self._mirrors["out"].record()) if said == key}
+    def stranded(self) -> set[int]:
+        """The tasks whose folder carry.sh could not hand in."""
+        return {
+            task for task, _, key, _ in notes(self._mirrors["out"].record()) if key == "stranded"
+        }
 
     @property
     def size(self) -> int:

@@ -67,11 +67,21 @@ hand_in_folder() {
 }
 
 try_depot() {
-    if [ ! -e $own/alone ]; then
-        offer_folder "$_gl_attempt"
-    else
-        [ -e $own/rejoined ] && offer_folder 0
+    [ -e $own/alone ] || { offer_folder "$_gl_attempt"; return; }
+    if [ ! -e $own/rejoined ]; then
+        add_earlier_files && [ -e $own/rejoined ] || return
+        _gl_tidy
+        _gl_pack_folder || { rm $own/rejoined; return 1; }
     fi
+    offer_folder 0
+}
+
+# Tells a client the task, its attempt and, unless it was stopped, its exit code.
+announce_waiting() {
+    code=$_gl_code
+    [ -z "$_gl_timed_out" ] || code=124
+    [ -z "$was_stopping" ] || code=''
+    echo "$_gl_task $_gl_attempt $code" >$own/waiting
 }
 
 # The folder goes with the Pod, so the Pod stays until the depot has it or a client has taken it.
@@ -87,8 +97,7 @@ send_folder() {
             return 1
         elif [ ! -e $own/waiting ] && [ $((now - began)) -ge 5 ]; then
             echo "gpulane: the task's files wait for the job's file Pod, or for a gpulane command" >&2
-            true >$own/waiting
-            _gl_note waiting
+            announce_waiting
         fi
         sleep 3
     done
@@ -111,5 +120,6 @@ salvage_folder() {
     _gl_select "$1"
     _gl_attempt=$2 _gl_code=137 _gl_stopping=1
     _gl_locate
+    rm -f $own/waiting
     _gl_stage_out
 }

@@ -1,0 +1,76 @@
+"""Take a task's folder from a Pod that can't hand it in, and let that Pod go on.
+
+Such a Pod names the task in a file, which makes its sidecar unready. carry.sh is the other side.
+"""
+
+from __future__ import annotations
+
+import os
+from contextlib import closing
+from functools import partial
+
+from msgspec import Struct
+
+from gpulane.errors import Unreachable
+from gpulane.launch.site import Run
+from gpulane.store.folder import JobFolder
+from gpulane.targets.disk import Sink
+from gpulane.targets.kubernetes import disks
+from gpulane.targets.kubernetes.arrivals import Arrivals
+from gpulane.targets.kubernetes.connection import Cluster
+from gpulane.targets.kubernetes.depot import Depot, OnTransfer
+from gpulane.targets.kubernetes.execute import run_script
+from gpulane.targets.kubernetes.job_manifest import OWN, WAITING
+from gpulane.targets.kubernetes.labels import SIDECAR
+from gpulane.targets.kubernetes.task_pod import TaskPod
+
+_FILE_POD_PATIENCE_S = 30
+_ASK = f'read -r task rest <{WAITING} && [ ! -e "{OWN}/taken.$task" ] && echo "$task $rest" || :'
+_SEND = '{ echo "size $(stat -Lc %s /proc/self/fd/0)"; cat; }'
+
+
+class Taken(Struct, frozen=True):
+    pod: TaskPod
+    task: int
+    attempt: int
+    exit_code: int | None  # None for a task that was stopped or killed
+
+
+def take(
+    cluster: Cluster, pod: TaskPod, folder: JobFolder, on_transfer: OnTransfer
+) -> Taken | None:
+    """Save here the folder that waits in this Pod, if one does."""
+    said = bytearray()
+    _run(cluster, pod, _ASK, said.extend)
+    if not (numbers := [int(word) for word in said.split() if word.isdigit()])[1:]:
+        return None
+    task, attempt = numbers[0], numbers[1] + pod.transcript.shift
+    mark = disks.taken_mark(folder, task, attempt)
+    if not os.path.exists(mark):
+        os.makedirs(os.path.dirname(mark), exist_ok=True)
+        with closing(Arrivals([f"{mark}.tar"], partial(on_transfer, "files"))) as arrivals:
+            _run(cluster, pod, f"{_SEND} <{OWN}/tasks/{task}.tar", arrivals.take)
+        if not arrivals.are_complete:
+            raise Unreachable("they did not arrive whole")
+        open(mark, "w").close()
+    return Taken(pod, task, attempt, numbers[2] if numbers[2:] else None)
+
+
+def release(cluster: Cluster, taken: Taken, depot: Depot, run: Run, *, may_follow: bool) -> None:
+    """First tell the depot what a further Pod of the unit needs, if one `may_follow`.
+
+    That is the folder of a task that runs again, or else that the task must not.
+    """
+    is_pack = run.job.pack > 1
+    if (may_follow or is_pack) and depot.wake(_FILE_POD_PATIENCE_S):
+        if taken.exit_code == 0 or (is_pack and taken.exit_code is not None):
+            depot.advance(taken.pod.unit, run.position_of(taken.task) + 1, taken.exit_code)
+        elif may_follow:
+            disks.unpack_taken(depot, [taken.task])
+            disks.send_folders(depot, [(taken.task, taken.attempt)])
+    _run(cluster, taken.pod, f"touch {OWN}/taken.{taken.task}", lambda data: None)
+
+
+def _run(cluster: Cluster, pod: TaskPod, script: str, sink: Sink) -> None:
+    if complaint := run_script(cluster, pod.name, SIDECAR, script, sink):
+        raise Unreachable(complaint)
