@@ -6,7 +6,8 @@ import pytest
 
 from tests.harness import until
 
-pytestmark = pytest.mark.pool("kubernetes")
+# These mostly wait. The argument gives them a second cluster, which runs beside the first.
+pytestmark = pytest.mark.pool("kubernetes", bare=False)
 
 GO = "echo up; until [ -e /tmp/go ]; do sleep 0.2; done"
 WAITS = "files wait for the job's file Pod"

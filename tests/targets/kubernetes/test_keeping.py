@@ -4,7 +4,8 @@ import pytest
 
 from tests.harness import until
 
-pytestmark = pytest.mark.pool("kubernetes")
+# These mostly wait. The argument gives them a second cluster, which runs beside the first.
+pytestmark = pytest.mark.pool("kubernetes", bare=False)
 
 PACK = """echo $GPULANE_TASK.$GPULANE_ATTEMPT | tee out
 case $GPULANE_TASK.$GPULANE_ATTEMPT in 0.*) exit 3;; 2.1) sleep 600;; esac"""
