@@ -88,14 +88,16 @@ def test_the_folder_goes_from_each_attempt_to_the_next(site):
     assert written(site, "last") == {"given": 3, "step1": 1, "step2": 2, "step3": 3}
 
 
-def test_a_retried_line_of_a_commands_file_gets_its_own_folder(site):
-    line = "echo {0}.$GPULANE_ATTEMPT >>state; [ {0}.$GPULANE_ATTEMPT != b.1 ]\n"
-    site.write("lines.txt", line.format("a") + line.format("b"))
-    site.gpulane("run", "--commands=lines.txt", "--pack=2", "--output=state", code=1)
+def test_each_retried_line_of_a_commands_file_gets_its_own_folder(site):
+    tasks = range(10)
+    line = "echo {0}.$GPULANE_ATTEMPT >>state; [ {0} = 0 ] || [ $GPULANE_ATTEMPT = 2 ]\n"
+    site.write("lines.txt", "".join(map(line.format, tasks)))
+    site.gpulane("run", "--commands=lines.txt", "--pack=10", "--output=state", code=1)
     site.gpulane("retry", "last")
     site.gpulane("wait", "last")
     site.gpulane("fetch", "last", "--to", "got")
-    assert [site.read(f"got/{task}/state") for task in (0, 1)] == ["a.1\n", "b.1\nb.2\n"]
+    states = [site.read(f"got/{task}/state") for task in tasks]
+    assert states == ["0.1\n", *(f"{task}.1\n{task}.2\n" for task in tasks[1:])]
 
 
 def test_a_running_task_s_files_can_be_fetched_and_outlast_a_cancel(site):
