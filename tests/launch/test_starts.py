@@ -28,6 +28,14 @@ def test_starts_are_read_back_from_spans_and_from_plain_pairs(pairs):
     assert [run.position_of(task) for task, _ in pairs] == list(range(len(pairs)))
 
 
+@given(STARTS, st.integers(1, 5))
+def test_each_task_of_a_round_has_the_unit_that_runs_it_and_no_other_has_any(pairs, pack):
+    for again in (Starts(pairs), Starts()):
+        run = Run(id="1", token="0", job=Job(array=100, pack=pack), again=again)
+        units = {task: unit for unit in range(run.units) for task, _ in run.starts_of(unit)}
+        assert list(map(run.unit_of, range(100))) == list(map(units.get, range(100)))
+
+
 @settings(max_examples=25)
 @given(STARTS, st.booleans(), st.sampled_from(["queue", "scheduler"]))
 @example(SCATTERED, False, "queue")

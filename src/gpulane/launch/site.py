@@ -68,6 +68,13 @@ class Run(Struct, frozen=True, kw_only=True):
         """Where a task of this round stands in it."""
         return bisect_left(self.again, (task, 0)) if self.again else task
 
+    def unit_of(self, task: int) -> int | None:
+        """The unit that runs this task, or None if it is no part of this round."""
+        position = self.position_of(task)
+        if self.again and (position == self.count or self.again[position][0] != task):
+            return None
+        return position // self.job.pack
+
     def starts_of(self, unit: int) -> list[tuple[int, int]]:
         first = unit * self.job.pack
         return [self.start_at(at) for at in range(first, min(first + self.job.pack, self.count))]

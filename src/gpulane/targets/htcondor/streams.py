@@ -101,9 +101,8 @@ def _names_with_tails(starts: Iterable[Start]) -> list[str]:
 
 def starts_of(run: Run, tasks: Iterable[Task]) -> Iterator[tuple[Start, Task]]:
     """Every start in this round that may have run one of these tasks."""
-    again = {task: (at, first) for at, (task, first) in enumerate(run.again)}
     for task in tasks:
-        if task.index in again or not again:
-            position, first = again.get(task.index, (task.index, 1))
+        if (unit := run.unit_of(task.index)) is not None:
+            _, first = run.start_at(run.position_of(task.index))
             for start in range((task.attempt - first) // (run.job.retries + 1) + 1):
-                yield (run.round, position // run.job.pack, start), task
+                yield (run.round, unit, start), task

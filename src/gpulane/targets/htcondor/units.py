@@ -88,9 +88,7 @@ def arrived(listed: str) -> set[tuple[int, int]]:
 
 def receiving(job_folder: str, run: Run, tasks: Iterable[int]) -> str:
     """A script that passes on what has arrived for these tasks, for a `Disk` to unpack."""
-    positions = {task: at for at, (task, _) in enumerate(run.again)}
-    asked = (positions.get(task) if run.again else task for task in tasks)
-    units = sorted({at // run.job.pack for at in asked if at is not None})
+    units = sorted({unit for unit in map(run.unit_of, tasks) if unit is not None})
     names = " ".join(folder(run.round, unit) for unit in units)
     return f"{library(job_folder)}\necho {names} | receive {quote(_mark(run.token))}"
 

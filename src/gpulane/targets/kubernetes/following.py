@@ -56,16 +56,12 @@ class Round:
             self.pods[pod.unit].append(pod)
         self._live = [pods[-1] for pods in self.pods.values() if not pods[-1].has_ended]
 
-    def unit_of(self, task: int) -> int | None:
-        position = self._positions.get(task) if self._run.again else task
-        return None if position is None else position // self._run.job.pack
-
     def progress(self, known: dict[int, Task]) -> Progress:
         """`known` is what the store has of its tasks. A job that can never start is deleted."""
         progress = Progress(id=self.job.id, round=self._run.round)
         completed = failure_policy.indexes(self._found or {}, "completedIndexes")
         failed = failure_policy.indexes(self._found or {}, "failedIndexes")
-        running = {self.unit_of(task.index) for task in known.values() if task.state == "running"}
+        running = {self._run.unit_of(t.index) for t in known.values() if t.state == "running"}
         units = {*self.pods, *completed, *failed, *running}
         if (not self._found and not self.pods) or (self._is_suspended and self._has_changed):
             units |= {*self._kept_logs}
@@ -145,7 +141,7 @@ class Round:
         return None
 
     def running_pod(self, task: int) -> str | None:
-        unit = self.unit_of(task)
+        unit = self._run.unit_of(task)
         pods = () if unit is None else self.pods.get(unit, ())
         return next((pod.name for pod in pods if pod.has_started and not pod.has_ended), None)
 
@@ -180,10 +176,6 @@ class Round:
                 self._run, self._folder, self._depot, unit, lambda: self._kept_logs.get(unit, {})
             )
         return self._all_starts[unit]
-
-    @cached_property
-    def _positions(self) -> dict[int, int]:
-        return {task: position for position, (task, _) in enumerate(self._run.again)}
 
     def _is_finished(self) -> bool:
         kinds = ("Complete", "Failed", "SuccessCriteriaMet", "FailureTarget")

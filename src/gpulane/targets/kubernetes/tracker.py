@@ -110,7 +110,7 @@ class Tracker:
         if not (tasks := [task for task in tasks if is_behind or not task.has_ended]):
             return []
         [look] = self._look([job])
-        units = {look.unit_of(task.index): task for task in tasks}
+        units = {self._run(job).unit_of(task.index): task for task in tasks}
         return [
             f"task {task.index} of job {job.id}: {lack}"
             for unit, task in units.items()
