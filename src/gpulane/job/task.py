@@ -43,3 +43,8 @@ class Task(Struct, kw_only=True):
     @property
     def has_ended(self) -> bool:
         return self.state not in ACTIVE
+
+
+def joined(*reasons: str | None) -> str | None:
+    """One reason from several, of which any may be missing."""
+    return "; ".join(filter(None, reasons)) or None

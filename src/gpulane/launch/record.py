@@ -19,7 +19,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, OtherFiles, Task
+from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, OtherFiles, Task, joined
 
 
 class Attempt(Struct, kw_only=True):
@@ -58,7 +58,7 @@ class Attempt(Struct, kw_only=True):
         elif key == "error":
             self.error = value
         elif key == "warning":
-            self.warning = f"{self.warning}; {value}" if self.warning else value
+            self.warning = joined(self.warning, value)
         self.was_stopped |= key == "stopped"
         self.timed_out |= key == "timeout"
         self.has_outputs |= key == "outputs"

@@ -17,7 +17,7 @@ from collections.abc import Container, Sequence
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpulane.job.task import Task
+from gpulane.job.task import Task, joined
 from gpulane.launch.record import notes
 
 Key = tuple[int, int]  # a task and its attempt
@@ -88,8 +88,8 @@ def check(
 def without_its_files(task: Task, *, has_exited: bool, cause: str | None) -> Task:
     """An ended task, as it is to be reported when its files never left its node."""
     if not has_exited:
-        reasons = (task.reason, "what it wrote in its last attempt never left its node")
-        return replace(task, reason="; ".join(filter(None, reasons)))
+        loss = "what it wrote in its last attempt never left its node"
+        return replace(task, reason=joined(task.reason, loss))
     reason = f"it ended with code {task.exit_code}, but its files were lost with its node"
     return replace(
         task, state="lost", exit_code=None, reason=f"{reason} ({cause})" if cause else reason

@@ -11,7 +11,7 @@ import msgspec
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
-from gpulane.job.task import GPULANE_FAILURE, State, Task
+from gpulane.job.task import GPULANE_FAILURE, State, Task, joined
 from gpulane.launch.record import Attempt
 from gpulane.launch.site import Run
 from gpulane.store.folder import JobFolder
@@ -278,7 +278,7 @@ class Round:
                 task = replace(task, state=state, reason=verdict.cause if verdict else _POD_GONE)
             elif attempt and not (task.has_ended or self._found or self.pods):
                 state, reason = self._ending()
-                task = replace(task, state=state, reason=_joined(reason, attempt.warning))
+                task = replace(task, state=state, reason=joined(reason, attempt.warning))
             news.append(task)
         return [new for old, new in zip(tasks, news, strict=True) if new != old]
 
@@ -311,7 +311,7 @@ class Round:
                 task = replace(task, state="failed", exit_code=GPULANE_FAILURE)
             task = replace(task, has_outputs=False, other_files=None)
             said.append(_FILES_LOST)
-        return replace(task, reason=_joined(task.reason, *said))
+        return replace(task, reason=joined(task.reason, *said))
 
     @cached_property
     def _has_lost_depot(self) -> bool:
@@ -351,7 +351,3 @@ class Round:
 
     def _verdict_name(self, unit: int | None) -> str:
         return f"records/{self._run.round}.{'all' if unit is None else unit}.verdict"
-
-
-def _joined(*reasons: str | None) -> str | None:
-    return "; ".join(filter(None, reasons)) or None

@@ -10,7 +10,7 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from gpulane.errors import Unreachable
-from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, Task
+from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, Task, joined
 from gpulane.launch.record import Attempt, latest_attempts
 from gpulane.launch.site import Run
 from gpulane.targets.kubernetes import failure_policy, labels, trouble
@@ -224,7 +224,7 @@ class TaskPod:
         record = self._sidecar.get("terminated", {}).get("message", "")
         if not (told := latest_attempts(record).get(task.index)):
             return task
-        reason = "; ".join(filter(None, (task.reason, told.warning))) or None
+        reason = joined(task.reason, told.warning)
         return replace(
             task, has_outputs=told.has_outputs, other_files=told.other_files, reason=reason
         )

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from gpulane.job.task import Task
+from gpulane.job.task import Task, joined
 from gpulane.launch.record import Attempt
 from gpulane.launch.script import KILL_DELAY_S
 from gpulane.targets.local import processes
@@ -100,5 +100,5 @@ class Running:
             )
         if self.met_full_disk:
             cut = "the disk was full while it ran, so its log and its files may be incomplete"
-            task.reason = f"{task.reason}; {cut}" if task.reason else cut
+            task.reason = joined(task.reason, cut)
         return task
