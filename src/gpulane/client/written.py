@@ -11,8 +11,10 @@ from gpulane.client.context import Context
 from gpulane.client.reports import TaskFile
 from gpulane.job.task import Task
 from gpulane.launch.files import Entry
+from gpulane.launch.site import Run
 from gpulane.store.copies import Copies, Copy
 from gpulane.store.stored import StoredJob
+from gpulane.targets.contract import Target
 from gpulane.targets.disk import Disk
 
 _TASKS_AT_ONCE = 500
@@ -41,26 +43,24 @@ class Listing(Struct, frozen=True, kw_only=True):
         }
 
 
-def has_folders(context: Context, job: StoredJob) -> bool:
-    """False for a job that is known to have run in place."""
-    run = context.store.run(job)
-    is_in_place = context.target(job.target).shares_files or run.has_remote_workdir
-    return run.job.self_contained or not is_in_place
+def _runs_in_place(run: Run, target: Target) -> bool:
+    """Whether the job is known to give its tasks no folders."""
+    return not run.job.self_contained and (target.shares_files or run.has_remote_workdir)
 
 
 def listings(context: Context, job: StoredJob, only: int | None = None) -> Iterator[Listing]:
     """Of every task that may have begun, or of one."""
     if only is not None:
         job.check_task(only)
-    if not has_folders(context, job):
+    store, run, target = context.store, context.store.run(job), context.target(job.target)
+    if _runs_in_place(run, target):
         return
-    store, described = context.store, context.store.run(job).job
     copies = Copies(store.database, job.id)
     every = store.tasks(job) if only is None else [store.task(job, only)]
     begun = (task for task in every if task.state != "pending" or task.started or task.attempt > 1)
     while batch := list(islice(begun, _TASKS_AT_ONCE)):
-        for disk, tasks in context.target(job.target).disks(job, batch):
-            listed = disk.lists(described, tasks, adopts=job.has_ended)
+        for disk, tasks in target.disks(job, batch):
+            listed = disk.lists(run.job, tasks, adopts=job.has_ended)
             listed.sort(key=lambda entry: (entry.task, entry.path))
             yield Listing(
                 disk=disk,
@@ -94,13 +94,18 @@ def files(context: Context, job: StoredJob, only: int | None = None) -> list[Tas
                     copy=None if entry.kind == "l" else copies.get((entry.task, entry.source)),
                 )
             )
-    if not found and not has_folders(context, job):
-        context.notify(f"job {job.id} runs in place, in {context.store.run(job).job.workdir}")
-    elif not found and job.has_ended:
-        context.notify(f"job {job.id} keeps no files")
-    elif not found:
-        context.notify(f"job {job.id} is still {job.state}, and no file of it can be reached yet")
+    if not found:
+        context.notify(f"job {job.id} {_why_no_files(context, job)}")
     return sorted(found, key=lambda file: file.task)
+
+
+def _why_no_files(context: Context, job: StoredJob) -> str:
+    run = context.store.run(job)
+    if _runs_in_place(run, context.target(job.target)):
+        return f"runs in place, in {run.job.workdir}"
+    if job.has_ended:
+        return "keeps no files"
+    return f"is still {job.state}, and no file of it can be reached yet"
 
 
 def only_copies(context: Context, job: StoredJob) -> Iterator[Entry]:
