@@ -2,7 +2,7 @@
 
 `*` and `?` stay within one name, and `**` stands for any number of folders. As in a shell, none of
 them matches a name's leading dot. A pattern that matches a folder matches all that lies in it.
-launch/sh/folder.sh follows the same rules on the node.
+launch/sh/lists.awk follows the same rules on the node.
 """
 
 from __future__ import annotations

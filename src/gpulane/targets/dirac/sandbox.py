@@ -88,7 +88,7 @@ def listed(tasks: Iterable[int]) -> str:
 
 
 def _shared(run: Run) -> list[str]:
-    return [*archive_names(run), "secrets.sh"] if run.has_secrets else [*archive_names(run)]
+    return [*archive_names(run), "secrets.sh"] if run.has_secrets else archive_names(run)
 
 
 def _folder(run: Run, part: Part) -> str:

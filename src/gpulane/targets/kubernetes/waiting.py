@@ -30,6 +30,8 @@ _SEND = '{ echo "size $(stat -Lc %s /proc/self/fd/0)"; cat; }'
 
 
 class Taken(Struct, frozen=True):
+    """A task's folder that has been saved here, while its Pod still waits."""
+
     pod: TaskPod
     task: int
     attempt: int
@@ -42,9 +44,11 @@ def take(
     """Save here the folder that waits in this Pod, if one does."""
     said = bytearray()
     _run(cluster, pod, _ASK, said.extend)
-    if not (numbers := [int(word) for word in said.split() if word.isdigit()])[1:]:
+    numbers = [int(word) for word in said.split() if word.isdigit()]
+    if len(numbers) < 2:
         return None
-    task, attempt = numbers[0], numbers[1] + pod.transcript.shift
+    task, attempt, *exit_code = numbers
+    attempt += pod.transcript.shift
     mark = disks.taken_mark(folder, task, attempt)
     if not os.path.exists(mark):
         os.makedirs(os.path.dirname(mark), exist_ok=True)
@@ -53,13 +57,13 @@ def take(
         if not arrivals.are_complete:
             raise Unreachable("they did not arrive whole")
         open(mark, "w").close()
-    return Taken(pod, task, attempt, numbers[2] if numbers[2:] else None)
+    return Taken(pod, task, attempt, exit_code[0] if exit_code else None)
 
 
 def release(cluster: Cluster, taken: Taken, depot: Depot, run: Run, *, may_follow: bool) -> None:
-    """First tell the depot what a further Pod of the unit needs, if one `may_follow`.
+    """Let the Pod go on. `may_follow` says that another Pod may take its place.
 
-    That is the folder of a task that runs again, or else that the task must not.
+    The depot first gets what that Pod would need: word that the task is done, or else its folder.
     """
     is_pack = run.job.pack > 1
     if (may_follow or is_pack) and depot.wake(_FILE_POD_PATIENCE_S):
