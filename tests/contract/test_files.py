@@ -137,3 +137,14 @@ def test_a_follower_takes_its_inputs_from_the_jobs_before_it(site):
     assert [site.gpulane("logs", job).stdout for job in followers] == ["new\n1\n1\n"] * 2
     site.gpulane("wait", train)
     assert site.read(f"gpulane-out/{train}/replaced/model.pt") == "last week's\n"
+
+
+def test_a_follower_of_a_retried_job_gets_its_outputs_and_nothing_else(site):
+    script = "echo $GPULANE_ATTEMPT | tee notes >>model.pt; [ $GPULANE_ATTEMPT = 2 ]"
+    site.gpulane("run", "--gpus=0", "--output=model.pt", "-c", script, code=1)
+    train = site.status("last")["id"]
+    site.gpulane("retry", train)
+    site.until_state(train, "succeeded")
+    done = site.gpulane("run", "--gpus=0", "--after", train, "--output=r", "-c", "cat *; : >r")
+    assert done.stdout == "1\n2\n"
+    assert written(site, train) == {"model.pt": 2, "notes": 2}

@@ -24,7 +24,7 @@ _gl_gather_job() (
     export LC_ALL=C _gl_prefix='' _gl_shape
     while [ "$_gl_task" -lt "$_gl_tasks" ]; do
         _gl_locate
-        _gl_open 1 last || exit
+        _gl_open '' last || exit
         [ "$_gl_shape" != array ] || _gl_prefix=gpulane-out/$_gl_job/$_gl_task/
         _gl_patterns() { "$@" o; } # for a folder with no list, which holds only outputs
         _gl_calls=$(_gl_list 1 | awk "$_gl_lists_awk$_gl_take_awk" "$@") && eval "$_gl_calls" || exit
@@ -93,7 +93,7 @@ _gl_check_brought() {
 _gl_bring_followed() {
     [ ! -e "$_gl_dir/followed.brought" ] || return 0
     _gl_said=$({
-        exec 9>>"$_gl_dir/followed.lock" && { flock 9 2>/dev/null || :; }
+        _gl_lock "$_gl_dir/followed.lock"
         [ ! -e "$_gl_dir/followed.brought" ] || exit 0
         _gl_unpack followed && _gl_gather && cd "$1" && _gl_each_expected _gl_check_brought &&
             _gl_each_followed _gl_bring_job && true >"$_gl_dir/followed.brought"

@@ -111,24 +111,36 @@ _gl_pack_folder() (
     exit "$_gl_packed"
 )
 
+# Waits for the lock in this file, and holds it until the calling subshell ends.
+_gl_lock() {
+    exec 9>>"$1"
+    flock 9 2>/dev/null || :
+}
+
 # Unpacks an archive that has arrived, if one has. Arguments: the task's attempt, and `last` to
 # remove the archive afterwards. One with a list is the folder's newer state. Any other only adds.
+# A follower gives no attempt. It lacks the patterns too, so it leaves a new look to the client.
 _gl_open() (
+    [ -f "$_gl_archive" ] || exit 0
+    _gl_lock "$_gl_dir/tasks.lock"
     [ -f "$_gl_archive" ] || exit 0
     mkdir -p "$_gl_dir/work" && _gl_draft=$(mktemp -d "$_gl_work.draft.XXXXXX") || exit
     trap '_gl_remove "$_gl_draft"' EXIT
     mkdir "$_gl_draft/new" && cd "$_gl_draft/new" || exit
-    # It may be on its way still, or another client may have been quicker.
+    # It may be on its way still, or have been taken away.
     tar -xof - <"$_gl_archive" || { [ "${2-}" != last ] || [ ! -f "$_gl_archive" ]; exit; }
     _gl_winner=old _gl_was_empty=''
     [ ! -f .gpulane-wrote ] || { _gl_winner=new; mv .gpulane-wrote ../list || exit; }
     [ $_gl_winner = new ] || [ "${2-}" = last ] || exit 0
     ! mkdir "$_gl_work" 2>/dev/null || _gl_was_empty=1
-    [ $_gl_winner = old ] || rm -f "$_gl_work.wrote"
+    [ $_gl_winner = old ] || [ -s ../list ] || rm -f "$_gl_work.wrote"
+    # The second try is for a disk without locks, where another may have moved the same folder.
     _gl_merge . "$_gl_work" $_gl_winner 2>/dev/null || _gl_merge . "$_gl_work" $_gl_winner || exit
     [ ! -s ../list ] || mv -f ../list "$_gl_work.wrote" || exit
     if [ -z "$_gl_was_empty" ] && [ -e "$_gl_work.wrote" ] && _gl_can_scan; then
-        _gl_forget_deleted && _gl_relist "$1" || exit
+        _gl_forget_deleted || exit
+        [ -n "$1" ] || exit 0
+        _gl_relist "$1" || exit
     fi
     [ "${2-}" != last ] || rm -f "$_gl_archive"
 )

@@ -16,8 +16,11 @@ whole_archives() {
 }
 
 # Makes tasks/TASK.tar of each task's newest archive, once. Argument: the notes' mark.
-receive() {
+receive() (
     folders=$(cat)
+    [ -n "$folders" ] || exit 0
+    exec 9>>tasks.lock # gates and clients take turns, here and in unpacking
+    flock 9 2>/dev/null
     echo "$folders" | whole_archives | awk '
         !($1 in number) || $2 > number[$1] || $2 == number[$1] && $3 ~ /home$/ {
             number[$1] = $2 + 0; newest[$1] = $0
@@ -27,11 +30,11 @@ receive() {
             mark=${archive%/*}/$task.$attempt.home
             { ln -f "$archive" "tasks/$task.tar" 2>/dev/null || copy_in; } && true >"$mark" ||
                 [ -e "$mark" ] || exit
-        done || return
+        done || exit
     echo "$folders" | with_files '*.out' 'ls' | while read -r stream; do
         receive_streamed "$1" "$stream" || exit
     done
-}
+)
 
 copy_in() {
     draft=$(mktemp tasks/arriving.XXXXXX) || return
