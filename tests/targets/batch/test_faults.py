@@ -20,6 +20,7 @@ WORDS = {
         "release": ["scontrol", "release"],
         "rerun": "--requeue",
         "listing": ["squeue", "--noheader"],
+        "spooled": ["squeue", "--noheader"],
         "plain": ["sbatch", "--hold", "--wrap=:"],
         "forget": "rm -rf slurm/controller/*",
     },
@@ -33,6 +34,8 @@ WORDS = {
         "release": ["qrls"],
         "rerun": "-r y",
         "listing": ["qstat"],
+        # An ended job leaves the listing before it leaves the spool, and ids go on from its own.
+        "spooled": ["qstat", "-j", "*"],
         "plain": ["qsub", "-h", "-b", "y", "true"],
         "forget": "echo 0 >gridengine/qmaster/jobseqnum",
     },
@@ -82,22 +85,25 @@ def test_a_job_outlasts_a_restart_of_the_controller(user, scheduler):
 
 
 @RESTARTED
-def test_a_job_that_has_one_of_our_old_ids_is_left_alone(user, scheduler):
+def test_a_job_that_has_one_of_our_old_ids_is_left_alone(request, user, scheduler):
     its = SimpleNamespace(name=scheduler, **WORDS[scheduler])
     held = with_native(user, its, its.hold, "true")
 
-    def count_from_one_again(*ids):
-        if ids:
-            native(user, *its.remove, *ids)
-        until(lambda: not native(user, *its.listing), "the queue to empty")
+    def remove_all():
+        user.bed.run([*its.remove, "-u", user.bed.user])
+
+    def count_from_one_again():
+        remove_all()
+        until(lambda: not user.bed.run(its.spooled).stdout, "the queue to empty")
         user.bed.pool.stop_controller()
         user.bed.admin(f"cd {user.bed.dir} && {its.forget}")
         user.bed.pool.start_controller()
 
+    request.addfinalizer(remove_all)
     count_from_one_again()
     old = [user.submit(*held) for _ in range(3)]
     ids = [user.status(job)["native_id"] for job in old]
-    count_from_one_again(*ids)
+    count_from_one_again()
     native(user, *its.plain)
     new = user.submit(*held)
     native(user, *its.plain)
@@ -109,7 +115,6 @@ def test_a_job_that_has_one_of_our_old_ids_is_left_alone(user, scheduler):
     states = [job["state"] for job in user.json("status")]
     assert states == ["cancelled", "cancelled", "lost", "pending", "cancelled"]
     assert {line.split()[0] for line in native(user, *its.listing).splitlines()} >= set(ids)
-    native(user, *its.remove, *ids)
 
 
 def test_following_a_job_reads_the_same_however_long_its_chain(user, its):
