@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -224,3 +225,22 @@ def test_nothing_is_deleted_after_a_look_that_broke_off(tmp_path):
         assert unit.run(PATH=f"{tmp_path}:{os.environ['PATH']}") == 0
     assert files_in(unit.work) == {"given", "made"} and {*entries(unit)} == {"made"}
     assert "could not be listed" in unit.task().reason
+
+
+def test_what_was_written_outside_stays_in_place_while_other_commands_list_it(node):
+    script = "for d in $(seq 40); do mkdir -p ../shared/$d; echo $d >../shared/$d/f; done"
+    unit = in_a_folder(node, script, array=2, pack=2)
+    assert unit.run() == 0
+    disk, kept = Disk.here(unit.folder.path), unit.work / "written-outside"
+    paths = {f"shared/{number}/f" for number in range(1, 41)}
+
+    def look(_=None):
+        listed = disk.lists(unit.job, [Task(index=0, state="succeeded")], adopts=True)
+        return {entry.path.partition("/")[2] for entry in listed}, files_in(kept)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert [*threads.map(look, range(12))] == [(paths, paths)] * 12
+    shutil.rmtree(unit.work / "../shared/1")
+    assert look() == (paths - {"shared/1/f"},) * 2
+    (kept / "shared/2/f").unlink()
+    assert look() == (paths - {"shared/1/f"},) * 2

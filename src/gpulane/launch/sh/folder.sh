@@ -169,13 +169,33 @@ _gl_adopt_strays() {
         esac
         [ ! -e "$_gl_entry" ] || set -- "$@" "$_gl_entry"
     done
-    [ $# -gt 0 ] && _gl_strays=$(mktemp -d "$_gl_work.draft.XXXXXX") || return
-    if [ -n "$_gl_moves" ]; then
-        mv "$@" "$_gl_strays"
-    else
-        _gl_remove "$_gl_work/written-outside"
-        cp -pRPl "$@" "$_gl_strays" 2>/dev/null || cp -pRPf "$@" "$_gl_strays"
-    fi
-    mkdir -p "$_gl_work/written-outside" && _gl_merge "$_gl_strays" "$_gl_work/written-outside" new
+    [ $# -gt 0 ] || return
+    if [ -n "$_gl_moves" ]; then _gl_put_strays mv "$@"; else _gl_mirror_strays "$@"; fi
+}
+
+# Arguments: a command that puts files in a folder, then the files.
+_gl_put_strays() {
+    _gl_strays=$(mktemp -d "$_gl_work.draft.XXXXXX") || return
+    "$@" "$_gl_strays" && _gl_has_all=1 || _gl_has_all=''
+    mkdir -p "$_gl_work/written-outside" &&
+        _gl_merge "$_gl_strays" "$_gl_work/written-outside" new || _gl_has_all=''
     rmdir "$_gl_strays" 2>/dev/null || _gl_remove "$_gl_strays"
+}
+
+# Copies them anew only after a change on either side, since another command may be reading.
+_gl_mirror_strays() (
+    _gl_lock "$_gl_dir/tasks.lock"
+    _gl_seen=$_gl_dir/strays.seen
+    [ ! -s "$_gl_seen" ] || [ "$(_gl_state_of_strays "$@")" != "$(cat "$_gl_seen")" ] || exit 0
+    rm -f "$_gl_seen" && _gl_remove "$_gl_work/written-outside"
+    _gl_put_strays _gl_link_or_copy "$@" || exit
+    [ -z "$_gl_has_all" ] || _gl_state_of_strays "$@" >"$_gl_seen" || :
+)
+
+_gl_state_of_strays() {
+    find "$@" "$_gl_work/written-outside" -exec stat -c '%i %s %y %n' {} + 2>/dev/null
+}
+
+_gl_link_or_copy() {
+    cp -pRPl "$@" 2>/dev/null || cp -pRPf "$@"
 }
