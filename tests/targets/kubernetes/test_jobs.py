@@ -1,5 +1,6 @@
 import json
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -192,3 +193,34 @@ for look in (client.jobs, lambda: client.wait(jobs[-1])):
 def test_a_shell_s_command_reads_a_pipe_and_leaves_nothing(user, space):
     assert user.gpulane("shell", "--", "tr", "a-z", "A-Z", input="piped").stdout == "PIPED"
     until(lambda: not space.names(), "the shell's objects to go")
+
+
+@pytest.mark.parametrize("ending", ["cancel", "wait"])  # after which the file Pod goes, or stays
+def test_files_that_leave_the_cluster_under_a_command_are_not_taken_for_none(user, space, ending):
+    overtaken = f"""
+import gpulane
+from gpulane.targets.disk import Disk
+client, job, lists = gpulane.Client(), "1", Disk.lists
+def list_after_the_end(*arguments, **options):
+    Disk.lists = lists
+    print(flush=True), input()
+    client.{ending}(job)
+    client.files(job)
+    return lists(*arguments, **options)
+Disk.lists = list_after_the_end
+try:
+    print(client.files(job, task=0))
+except gpulane.GpulaneError as error:
+    print(error.message, [file.path for file in client.files(job, task=0)])
+"""
+    script = "echo >made; until [ $GPULANE_TASK = 0 ] || [ -e /tmp/go ]; do sleep 0.1; done"
+    job = user.submit("--gpus=0", "--array=2", "-c", script)
+    states = ["succeeded", "running"]
+    until(lambda: [task["state"] for task in user.status(job)["tasks"]] == states, "task 0's end")
+    client = user.popen([sys.executable, "-c", overtaken], stdin=subprocess.PIPE)
+    assert client.stdout.readline() == "\n", client.stderr.read()
+    if ending == "wait":
+        [pod] = space.get("pods", "-l=batch.kubernetes.io/job-completion-index=1")
+        space.kubectl("exec", pod["metadata"]["name"], "-c=main", "--", "touch", "/tmp/go")
+    output, errors = client.communicate("\n", 170)
+    assert output == "the job's files have just left the cluster ['made']\n", errors

@@ -61,10 +61,30 @@ def at_rest(depot: Depot, tasks: Sequence[Task]) -> Iterator[tuple[Disk, Sequenc
             depot.bring([index for index in fits if not fits[index]])
             depot.drop([t.index for t in tasks if t.has_ended and not fits.get(t.index, True)])
         if there := [task for task in tasks if fits.get(task.index)]:
-            yield Disk(folder=depot.path, shell=depot.run, host=depot.place), there
+            yield _in_depot(depot), there
     away = {task.index for task in there}
     if here := [task for task in tasks if task.index not in away]:
         yield Disk.here(depot.folder.path), here
+
+
+def _in_depot(depot: Depot) -> Disk:
+    """Another command may see the job end, and empty the depot while this one reads it."""
+
+    def check_still_there() -> None:
+        with depot.alone():
+            if depot.state.stage == "gone":
+                raise Unreachable("the job's files have just left the cluster", fix="Try again.")
+
+    def shell(text: str, sink: Sink) -> str | None:
+        try:
+            complaint = depot.run(text, sink)
+        except (Refused, Unreachable):
+            check_still_there()
+            raise
+        check_still_there()
+        return complaint
+
+    return Disk(folder=depot.path, shell=shell, host=depot.place)
 
 
 def settle(depot: Depot, round_number: int, *, may_stay: bool) -> bool:
@@ -105,7 +125,7 @@ def send_folders(depot: Depot, ends: Sequence[tuple[int, int]]) -> None:
     Disk.here(depot.folder.path).pack(depot.job, [_ended(*end) for end in ends])
     for task, _ in ends:
         with suppress(FileNotFoundError):
-            path = depot.folder.archive(task)
+            path = depot.folder.file("retry", f"{task}.tar")
             depot.send(path, f"tasks/{task}.tar", "files of earlier attempts")
             os.unlink(path)
 
