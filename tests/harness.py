@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 PROGRAMS = str(Path(sys.executable).parent)
@@ -37,6 +38,19 @@ def until(condition, what="the condition"):
         time.sleep(pause)
         pause = min(pause * 1.5, 0.5)
     return result
+
+
+@contextmanager
+def being_linked(path, link):
+    """Keep making and removing a hard link to the file, which changes its ctime."""
+    loop = "import os, sys\nwhile True: os.link(*sys.argv[1:]); os.unlink(sys.argv[2])"
+    before = os.stat(path).st_ctime_ns
+    with subprocess.Popen([sys.executable, "-c", loop, path, link]) as process:
+        try:
+            until(lambda: os.stat(path).st_ctime_ns != before, "the first link")
+            yield
+        finally:
+            process.kill()
 
 
 def is_alive(pid):

@@ -18,6 +18,7 @@ from gpulane.targets.transport import cache as caching
 from gpulane.targets.transport import filling
 from gpulane.targets.transport.cache import Cache
 from gpulane.targets.transport.shell import Transport
+from tests.harness import being_linked
 
 NAMES = ["a", "-rf", "b c", "new\n-r--r--r-- 1 0 0 9", "\udcff", "é" * 120, "*", "'\"$x\\n", ".h"]
 LARGE = 300 << 10
@@ -295,6 +296,14 @@ def test_jobs_share_an_archive_for_as_long_as_they_need_it(site, tools):
     for job in "12":
         site.cache.drop_archives(site.folder(job))
     assert [*site.home.rglob("*.tar"), *site.home.rglob("archive")] == []
+
+
+def test_inputs_are_packed_while_another_job_links_them(site, tmp_path):
+    site.write("weights", bytes(30 << 20))
+    with being_linked(site.keep("1") / "weights", tmp_path / "link"):
+        site.cache.pack(site.folder("1"), ["inputs"])
+    with tarfile.open(site.home / "jobs/1/inputs.tar") as archive:
+        assert archive.getmember("./weights").size == 30 << 20
 
 
 def test_a_job_of_the_first_release_keeps_its_archive_and_its_pieces_go(site):

@@ -165,7 +165,7 @@ pack() {
     set -- --owner=0 --group=0 --numeric-owner
     [ "$name" = inputs ] || set -- "$@" --mode=u+w
     tar "$@" -cf - /dev/null >/dev/null 2>&1 || set --
-    if ! (cd "$tree/content" && tar "$@" -cf - .) >"$archive.part"; then
+    if ! (cd "$tree/content" && { tar "$@" -cf - . || is_only_a_new_link; }) >"$archive.part"; then
         rm -f "$archive.part"
         return 1
     fi
@@ -173,7 +173,12 @@ pack() {
     ln "$archive" "$tree/archive" 2>/dev/null || :
 }
 
-# Same arguments. Removes NAME.tar, unless it is all that the job has.
+# Call it straight after tar. GNU's ends with 1 if another job links a file while that is read.
+is_only_a_new_link() {
+    [ $? = 1 ] && tar --version | grep -q GNU
+}
+
+# Arguments as for `pack`. Removes NAME.tar, unless it is all that the job has.
 drop_archive() {
     locate "$@" || return 0
     rm -f "$home/jobs/$job/$name.tar"
