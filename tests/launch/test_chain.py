@@ -1,17 +1,17 @@
 """What a follower takes from an earlier job whose folder came back as an archive."""
 
 import subprocess
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
-from shlex import quote
 
 import pytest
 
 from gpulane.job.model import Job
 from gpulane.job.task import Task
-from gpulane.launch import files
 from gpulane.launch.site import Followed, Run
 from gpulane.targets.disk import Disk
-from tests.harness import PATIENCE_S
+from gpulane.targets.htcondor import gate
+from tests.harness import PATIENCE_S, being_linked
 from tests.launch.test_folder import CARRIES, arrival, entries, files_in, in_a_folder
 from tests.launch.units import SHELLS, Node
 
@@ -23,16 +23,16 @@ def node(request, tmp_path):
 
 
 def taken(node, earlier, name):
-    """The files that a follower with this name gathers from the job in the folder `earlier`."""
+    """The files that the gate of a follower with this name packs from the folder `earlier`."""
     (folder := node.root / name).mkdir()
     followed = Followed(
         id="7", folder=str(earlier), tasks=1, shape="files", submitted=0, wanted=(".",)
     )
-    run = Run(id="8", token="t", job=Job(), follows=(followed,))
-    script = files.gathering(run, quote(str(folder)))
+    script = gate.gathering(Run(id="8", token="t", job=Job(), follows=(followed,)), str(folder))
     subprocess.run(node.argv, input=script.encode(), env=node.env, timeout=PATIENCE_S, check=True)
-    top = folder / "followed/7"
-    return {path: (top / path).read_text() for path in files_in(top)}
+    with tarfile.open(folder / "followed.tar") as archive:
+        members = {member.name.removeprefix("./7/"): member for member in archive}
+        return {n: archive.extractfile(m).read().decode() for n, m in members.items() if m.isfile()}
 
 
 def test_a_retried_job_gives_its_outputs_and_keeps_its_own_list(node):
@@ -43,7 +43,7 @@ def test_a_retried_job_gives_its_outputs_and_keeps_its_own_list(node):
     Disk.here(str(arrival(first, kept))).pack(first.job, [Task(index=0, state="failed")])
     site = CARRIES | {"restarts": "1"}
     second = in_a_folder(node, "echo 22 >model; rm dropped", {}, site, outputs=outputs)
-    (kept / "tasks/0.tar").rename(second.folder.archive(0))
+    (kept / "retry/0.tar").rename(second.folder.archive(0))
     assert second.run() == 0
     (kept / "work/0/never-sent").touch()
     arrival(second, kept)
@@ -70,3 +70,10 @@ def test_followers_and_commands_may_open_one_archive_at_once(node):
         for listed in (each.result() for each in lists):
             assert {*listed} == files_in(kept / "work/0") == {*outputs, "other"}
             assert not listed["other"].is_output
+
+
+def test_an_output_is_packed_while_another_follower_links_it(node):
+    unit = in_a_folder(node, f"head -c {30 << 20} /dev/zero >model", outputs=("model",))
+    assert unit.run() == 0
+    with being_linked(unit.work / "model", node.root / "link"):
+        assert len(taken(node, unit.folder.path, "follower")["model"]) == 30 << 20

@@ -132,9 +132,10 @@ def test_a_carried_folder_goes_on_from_node_to_node(node):
     }
 
     Disk.here(str(kept)).pack(first.job, [Task(index=0, state="cancelled")])
+    entries(first, kept)  # another command lists the files before the retry has sent them
     site = CARRIES | {"restarts": "1"}
     second = in_a_folder(node, "cat d/given log; rm d/old; echo >new", inputs, site)
-    shutil.copy(kept / "tasks/0.tar", second.folder.archive(0))
+    shutil.copy(kept / "retry/0.tar", second.folder.archive(0))
     assert second.run() == 0 and second.output(0, 2) == "x01\n"
     attempts = {path: e.attempt for path, e in entries(second, arrival(second, kept)).items()}
     assert attempts == {"log": 1, "d/stays": 1, "new": 2, "written-outside/up": 1}
@@ -244,3 +245,20 @@ def test_what_was_written_outside_stays_in_place_while_other_commands_list_it(no
     assert look() == (paths - {"shared/1/f"},) * 2
     (kept / "shared/2/f").unlink()
     assert look() == (paths - {"shared/1/f"},) * 2
+
+
+def test_a_write_outside_during_the_copying_is_kept_in_any_time_zone(tmp_path, monkeypatch):
+    with Node(tmp_path, "dash") as node:
+        unit = in_a_folder(node, "mkdir -p ../shared; : >../shared/early", array=2, pack=2)
+        assert unit.run() == 0
+    copies, late = tmp_path / "copies", unit.work.parent / "shared/late"
+    (tmp_path / "cp").write_text(
+        f'#!/bin/sh\n{shutil.which("cp")} "$@" && echo >>"{copies}" && : >>"{late}"\n'
+    )
+    (tmp_path / "cp").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    for zone in ("EST5", "JST-9", "UTC0", "EST5"):
+        monkeypatch.setenv("TZ", zone)
+        Disk.here(unit.folder.path).lists(unit.job, [Task(index=0, state="failed")], adopts=True)
+    assert files_in(unit.work / "written-outside") == {"shared/early", "shared/late"}
+    assert copies.read_text() == "\n" * 2

@@ -64,9 +64,8 @@ class Disk(Struct, frozen=True, kw_only=True):
         return [entry for task, text in lists for entry in files.read_list(task.index, text)]
 
     def pack(self, job: Job, tasks: Sequence[Task]) -> None:
-        """Make tasks/TASK.tar of each of these ended tasks that has files, for its next attempt."""
-        packing = '{ _gl_is_listed || _gl_relist "$1"; } && _gl_pack_folder'
-        self._for_each(job, tasks, f'[ ! -d "$_gl_work" ] || {{ {packing}; }}', lambda data: None)
+        """Make retry/TASK.tar of each of these ended tasks that has files, for its next attempt."""
+        self._for_each(job, tasks, '_gl_pack_for_retry "$1"', lambda data: None)
 
     @contextmanager
     def reading(self, names: Sequence[str]) -> Iterator[tarfile.TarFile]:

@@ -93,7 +93,7 @@ _gl_check_brought() {
 _gl_bring_followed() {
     [ ! -e "$_gl_dir/followed.brought" ] || return 0
     _gl_said=$({
-        _gl_lock "$_gl_dir/followed.lock"
+        _gl_wait_for_lock "$_gl_dir/followed.lock"
         [ ! -e "$_gl_dir/followed.brought" ] || exit 0
         _gl_unpack followed && _gl_gather && cd "$1" && _gl_each_expected _gl_check_brought &&
             _gl_each_followed _gl_bring_job && true >"$_gl_dir/followed.brought"

@@ -111,8 +111,17 @@ _gl_pack_folder() (
     exit "$_gl_packed"
 )
 
+# Makes retry/TASK.tar, if the task has a folder. In `tasks`, a listing would take it for an arrival
+# and remove it. Argument: the task's last attempt.
+_gl_pack_for_retry() (
+    _gl_archive=$_gl_dir/retry/$_gl_task.tar
+    [ -d "$_gl_work" ] || { rm -f "$_gl_archive"; exit; }
+    _gl_wait_for_lock "$_gl_dir/tasks.lock"
+    mkdir -p "$_gl_dir/retry" && { _gl_is_listed || _gl_relist "$1"; } && _gl_pack_folder
+)
+
 # Waits for the lock in this file, and holds it until the calling subshell ends.
-_gl_lock() {
+_gl_wait_for_lock() {
     exec 9>>"$1"
     flock 9 2>/dev/null || :
 }
@@ -122,7 +131,7 @@ _gl_lock() {
 # A follower gives no attempt. It lacks the patterns too, so it leaves a new look to the client.
 _gl_open() (
     [ -f "$_gl_archive" ] || exit 0
-    _gl_lock "$_gl_dir/tasks.lock"
+    _gl_wait_for_lock "$_gl_dir/tasks.lock"
     [ -f "$_gl_archive" ] || exit 0
     mkdir -p "$_gl_dir/work" && _gl_draft=$(mktemp -d "$_gl_work.draft.XXXXXX") || exit
     trap '_gl_remove "$_gl_draft"' EXIT
@@ -184,16 +193,23 @@ _gl_put_strays() {
 
 # Copies them anew only after a change on either side, since another command may be reading.
 _gl_mirror_strays() (
-    _gl_lock "$_gl_dir/tasks.lock"
-    _gl_seen=$_gl_dir/strays.seen
-    [ ! -s "$_gl_seen" ] || [ "$(_gl_state_of_strays "$@")" != "$(cat "$_gl_seen")" ] || exit 0
-    rm -f "$_gl_seen" && _gl_remove "$_gl_work/written-outside"
+    _gl_wait_for_lock "$_gl_dir/tasks.lock"
+    _gl_mirrored=$_gl_dir/mirrored _gl_originals=$(_gl_identities "$@")
+    [ -z "$_gl_originals" ] || [ "$(cat "$_gl_mirrored" 2>/dev/null)" != "$(_gl_both_sides)" ] || exit 0
+    rm -f "$_gl_mirrored" && _gl_remove "$_gl_work/written-outside"
     _gl_put_strays _gl_link_or_copy "$@" || exit
-    [ -z "$_gl_has_all" ] || _gl_state_of_strays "$@" >"$_gl_seen" || :
+    [ -z "$_gl_has_all" ] || _gl_both_sides >"$_gl_mirrored" || :
 )
 
-_gl_state_of_strays() {
-    find "$@" "$_gl_work/written-outside" -exec stat -c '%i %s %y %n' {} + 2>/dev/null
+# The originals as they were before the copying, and the copies as they are now.
+_gl_both_sides() {
+    printf '%s\n' "$_gl_originals"
+    _gl_identities "$_gl_work/written-outside"
+}
+
+# Prints the state of these files, but for what a further hard link changes.
+_gl_identities() {
+    TZ=UTC0 find "$@" -exec stat -c '%i %s %y %n' {} + 2>/dev/null
 }
 
 _gl_link_or_copy() {

@@ -68,7 +68,7 @@ def filling_script(folder: str, run: Run, parts: Sequence[Part], most_mib: int) 
     lines = [_FUNCTIONS, f"most={usable_bytes(most_mib)}", clearing_script(folder)]
     for part in parts if run.round > 1 else parts[:1]:
         into = _folder(run, part)
-        archives = [f"tasks/{task}.tar" for task in tasks_of(run, part)] if run.round > 1 else []
+        archives = [f"retry/{task}.tar" for task in tasks_of(run, part)] if run.round > 1 else []
         lines.append(join(["fill", into, *_shared(run), *archives]))
         if archives:
             lines.append(f"rm -f {' '.join(archives)}")

@@ -90,9 +90,9 @@ empty_units() {
 
 # Gives a unit of a new round a task's folder. Arguments: the unit's folder, the task, its last attempt.
 send_again() {
-    [ -f "tasks/$2.tar" ] || return 0
+    [ -f "retry/$2.tar" ] || return 0
     [ -d "$1" ] || { rm -f "$1" && mkdir "$1"; } || return
-    true >"$1/$2.$3.home" && mv -f "tasks/$2.tar" "$1/$2.$3.$(($(wc -c <"tasks/$2.tar"))).tar"
+    true >"$1/$2.$3.home" && mv -f "retry/$2.tar" "$1/$2.$3.$(($(wc -c <"retry/$2.tar"))).tar"
 }
 
 # Takes the names of streams. Prints the size of each start's output, and then the units' whole
