@@ -1,4 +1,5 @@
 import re
+import signal
 from contextlib import ExitStack
 from pathlib import Path
 from tempfile import mkdtemp
@@ -33,6 +34,17 @@ def pytest_collection_modifyitems(items):
         if pool := _pool_of(item):
             item.add_marker(pytest.mark.testbed)
             item.add_marker(pytest.mark.xdist_group(re.sub(r"\W+", "-", pool)))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _terminal_signals():
+    """Let what tests start receive the signals that `nohup` and `&` make pytest ignore.
+
+    A child inherits an ignored signal, but not a handler.
+    """
+    for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.fixture(scope="session")
