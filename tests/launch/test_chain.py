@@ -56,6 +56,7 @@ def test_a_retried_job_gives_its_outputs_and_keeps_its_own_list(node):
     assert [listed[path].attempt for path in (*outputs, "notes")] == [2, 1, 1]
 
 
+@pytest.mark.usefixtures("with_and_without_locks")
 def test_followers_and_commands_may_open_one_archive_at_once(node):
     script = "for d in $(seq 60); do mkdir o$d; echo $d >o$d/f; done; echo >other"
     unit = in_a_folder(node, script, {}, CARRIES, outputs=("o*/f",))

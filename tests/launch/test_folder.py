@@ -228,6 +228,7 @@ def test_nothing_is_deleted_after_a_look_that_broke_off(tmp_path):
     assert "could not be listed" in unit.task().reason
 
 
+@pytest.mark.usefixtures("with_and_without_locks")
 def test_what_was_written_outside_stays_in_place_while_other_commands_list_it(node):
     script = "for d in $(seq 40); do mkdir -p ../shared/$d; echo $d >../shared/$d/f; done"
     unit = in_a_folder(node, script, array=2, pack=2)
@@ -245,6 +246,28 @@ def test_what_was_written_outside_stays_in_place_while_other_commands_list_it(no
     assert look() == (paths - {"shared/1/f"},) * 2
     (kept / "shared/2/f").unlink()
     assert look() == (paths - {"shared/1/f"},) * 2
+
+
+def test_written_outside_follows_each_kind_of_change(node):
+    script = (
+        "mkdir -p ../s/to-file; cd ../s; echo old | tee replaced to-folder >same; ln -sf same link"
+    )
+    unit = in_a_folder(node, script, array=2, pack=2)
+    assert unit.run() == 0
+    original, copy = unit.work.parent / "s", unit.work / "written-outside/s"
+
+    def look():
+        Disk.here(unit.folder.path).lists(unit.job, [Task(index=0, state="failed")], adopts=True)
+        return {path: (copy / path).read_text() for path in files_in(copy)}
+
+    assert look() == dict.fromkeys(["replaced", "to-folder", "same", "link"], "old\n")
+    change = (
+        "rm -r replaced to-* link; mkdir to-folder; ln -s replaced link;"
+        "echo new | tee replaced to-file >to-folder/f"
+    )
+    subprocess.run(change, shell=True, cwd=original, check=True)
+    changed = dict.fromkeys(["replaced", "to-file", "to-folder/f", "link"], "new\n")
+    assert look() == changed | {"same": "old\n"}
 
 
 def test_a_write_outside_during_the_copying_is_kept_in_any_time_zone(tmp_path, monkeypatch):

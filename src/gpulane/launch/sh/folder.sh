@@ -81,24 +81,32 @@ _gl_is_folder() {
 }
 
 # Moves what is in the folder FROM into the folder TO. Where both have a file, the third argument
-# says which is kept: old or new.
-_gl_merge() (
-    _gl_from=$1 _gl_to=$2 _gl_winner=$3
+# says which is kept: old or new. The second pass is for a disk without locks, where another command
+# may have put the same entries there during the first.
+_gl_merge() {
+    _gl_merge_pass "$@" 2>/dev/null || _gl_merge_pass "$@"
+}
+
+# Tries every entry, and fails if one could not be moved.
+_gl_merge_pass() (
+    _gl_from=$1 _gl_to=$2 _gl_winner=$3 _gl_failed=0
     set --
     for _gl_entry in "$_gl_from"/* "$_gl_from"/.[!.]* "$_gl_from"/..?*; do
         _gl_place=$_gl_to/${_gl_entry##*/}
         [ -e "$_gl_entry" ] || [ -L "$_gl_entry" ] || continue
-        if _gl_is_folder "$_gl_entry" && _gl_is_folder "$_gl_place"; then
-            _gl_merge "$_gl_entry" "$_gl_place" "$_gl_winner" || exit
-            continue
-        elif [ -e "$_gl_place" ] || [ -L "$_gl_place" ]; then
+        if [ -e "$_gl_place" ] || [ -L "$_gl_place" ]; then
+            if _gl_is_folder "$_gl_entry" && _gl_is_folder "$_gl_place"; then
+                _gl_merge_pass "$_gl_entry" "$_gl_place" "$_gl_winner" || _gl_failed=1
+                continue
+            fi
             [ "$_gl_winner" = new ] || continue
             [ ! -d "$_gl_entry" ] && [ ! -d "$_gl_place" ] || _gl_remove "$_gl_place" || exit
         fi
         set -- "$@" "$_gl_entry"
-        [ $# -lt 200 ] || { mv -f "$@" "$_gl_to" && set --; } || exit
+        [ $# -lt 200 ] || { mv -f "$@" "$_gl_to" || _gl_failed=1; set --; }
     done
-    [ $# -eq 0 ] || mv -f "$@" "$_gl_to"
+    [ $# -eq 0 ] || mv -f "$@" "$_gl_to" || exit
+    exit $_gl_failed
 )
 
 # Packs the folder for a journey, with its list inside. The list is empty where none could be made.
@@ -143,8 +151,7 @@ _gl_open() (
     [ $_gl_winner = new ] || [ "${2-}" = last ] || exit 0
     ! mkdir "$_gl_work" 2>/dev/null || _gl_was_empty=1
     [ $_gl_winner = old ] || [ -s ../list ] || rm -f "$_gl_work.wrote"
-    # The second try is for a disk without locks, where another may have moved the same folder.
-    _gl_merge . "$_gl_work" $_gl_winner 2>/dev/null || _gl_merge . "$_gl_work" $_gl_winner || exit
+    _gl_merge . "$_gl_work" $_gl_winner || exit
     [ ! -s ../list ] || mv -f ../list "$_gl_work.wrote" || exit
     if [ -z "$_gl_was_empty" ] && [ -e "$_gl_work.wrote" ] && _gl_can_scan; then
         _gl_forget_deleted || exit
@@ -179,27 +186,53 @@ _gl_adopt_strays() {
         [ ! -e "$_gl_entry" ] || set -- "$@" "$_gl_entry"
     done
     [ $# -gt 0 ] || return
-    if [ -n "$_gl_moves" ]; then _gl_put_strays mv "$@"; else _gl_mirror_strays "$@"; fi
+    if [ -n "$_gl_moves" ]; then _gl_put_strays new mv "$@"; else _gl_mirror_strays "$@"; fi
 }
 
-# Arguments: a command that puts files in a folder, then the files.
+# Arguments: which is kept, as for `_gl_merge`, a command that puts files in a folder, and the files.
 _gl_put_strays() {
+    _gl_kept_stray=$1
+    shift
     _gl_strays=$(mktemp -d "$_gl_work.draft.XXXXXX") || return
     "$@" "$_gl_strays" && _gl_has_all=1 || _gl_has_all=''
+    find "$_gl_strays" -type d ! -perm -700 -exec chmod u+rwx {} \; 2>/dev/null
     mkdir -p "$_gl_work/written-outside" &&
-        _gl_merge "$_gl_strays" "$_gl_work/written-outside" new || _gl_has_all=''
+        _gl_merge "$_gl_strays" "$_gl_work/written-outside" "$_gl_kept_stray" || _gl_has_all=''
     rmdir "$_gl_strays" 2>/dev/null || _gl_remove "$_gl_strays"
 }
 
-# Copies them anew only after a change on either side, since another command may be reading.
+# Brings the copies up to date. Those that are right stay, since another command may be reading.
 _gl_mirror_strays() (
     _gl_wait_for_lock "$_gl_dir/tasks.lock"
     _gl_mirrored=$_gl_dir/mirrored _gl_originals=$(_gl_identities "$@")
     [ -z "$_gl_originals" ] || [ "$(cat "$_gl_mirrored" 2>/dev/null)" != "$(_gl_both_sides)" ] || exit 0
-    rm -f "$_gl_mirrored" && _gl_remove "$_gl_work/written-outside"
-    _gl_put_strays _gl_link_or_copy "$@" || exit
+    rm -f "$_gl_mirrored" && _gl_drop_outdated "$_gl_dir/work" "$_gl_work/written-outside"
+    _gl_put_strays old _gl_link_or_copy "$@" || exit
     [ -z "$_gl_has_all" ] || _gl_both_sides >"$_gl_mirrored" || :
 )
+
+# Deletes the copies whose originals have changed or gone. Arguments: the originals' folder, and
+# the copies'.
+_gl_drop_outdated() (
+    for _gl_entry in "$2"/* "$2"/.[!.]* "$2"/..?*; do
+        _gl_original=$1/${_gl_entry##*/}
+        if _gl_is_folder "$_gl_original" && _gl_is_folder "$_gl_entry"; then
+            _gl_drop_outdated "$_gl_original" "$_gl_entry"
+        elif [ -e "$_gl_entry" ] || [ -L "$_gl_entry" ]; then
+            _gl_is_alike "$_gl_original" "$_gl_entry" || _gl_remove "$_gl_entry"
+        fi
+    done
+)
+
+# Whether these are links with the same text, or files with the same content.
+_gl_is_alike() {
+    if [ -L "$1" ] || [ -L "$2" ]; then
+        [ "$(readlink "$1")" = "$(readlink "$2")" ]
+    else
+        # shellcheck disable=SC3013  # dash, bash and BusyBox all have -ef
+        [ "$1" -ef "$2" ] || { [ -f "$1" ] && [ -f "$2" ] && cmp -s "$1" "$2"; }
+    fi
+}
 
 # The originals as they were before the copying, and the copies as they are now.
 _gl_both_sides() {
