@@ -2,6 +2,8 @@ from itertools import combinations
 
 import pytest
 
+from tests.harness import until
+
 REPORT = 'echo "$CUDA_VISIBLE_DEVICES/$GPULANE_GPU_UUIDS/$CUDA_DEVICE_ORDER"'
 TIMED = (
     "import os, time; a = time.time(); time.sleep(2); print(os.environ['GPULANE_GPU_UUIDS'], "
@@ -72,9 +74,13 @@ def test_gpus_and_why_show_what_is_taken(site, honours):
         return
     holder = site.submit("--gpus", "A100:2", "--", "sleep", "600")
     site.until_state(holder, "running")
-    assert [gpu["state"] for gpu in cards(site) if "A100" in gpu["name"].upper()] == ["busy"] * 2
+
+    def states():
+        return [gpu["state"] for gpu in cards(site) if "A100" in gpu["name"].upper()]
+
+    until(lambda: states() == ["busy"] * 2, "the scheduler to list both cards as taken")
     waiter = site.submit("--gpus", "A100:1", "--", "true")
-    assert "GPU" in " ".join(site.json("why", waiter)["reasons"])
+    until(lambda: "GPU" in " ".join(site.json("why", waiter)["reasons"]), "the GPUs to be named")
     assert site.status(waiter)["state"] == "pending"
     site.gpulane("cancel", waiter)
     assert site.status(waiter)["state"] == "cancelled"

@@ -90,7 +90,7 @@ def test_ctrl_c_cancels(site):
 
 
 def test_the_time_limit_warns_and_then_ends_the_job(site, honours):
-    flags = ["--time", "6s", "--grace", "4s"]
+    flags = ["--time", "9s", "--grace", "4s"]
     if honours("time", *flags) and honours("grace", *flags):
         script = "trap 'echo saved' TERM; while :; do sleep 1; done"
         assert "saved" in site.gpulane("run", *flags, "-c", script, code=124).stdout

@@ -62,7 +62,7 @@ def test_a_reused_claim_is_narrowed_to_the_card_that_fits(user, go):
     user.until_state(both, "running")
     script = f'echo "$CUDA_VISIBLE_DEVICES $_CONDOR_AssignedGPUs"; {CARD}'
     one = user.submit("--gpu-memory", "40GB", "--host", "gpu1", "-c", script)
-    assert "of which free: 0" in user.gpulane("why", one).stdout
+    until(lambda: "of which free: 0" in user.gpulane("why", one).stdout, "the collector to know")
     go.touch()
     user.gpulane("wait", one)
     devices, assigned, name = user.gpulane("logs", one).stdout.split(None, 2)
@@ -287,6 +287,7 @@ def test_a_job_that_has_been_given_our_cluster_s_id_is_left_alone(user):
 
 
 def test_an_array_above_the_user_s_limit_is_refused_whole(user):
+    until(lambda: not condor(user, "q", "-af", "ClusterId"), "earlier jobs to leave")
     limit = "/etc/condor/config.d/99-limit"
     user.bed.admin(f"echo MAX_JOBS_PER_OWNER = 2 >{limit}; condor_reconfig -daemon schedd")
     try:

@@ -78,7 +78,8 @@ def test_a_manifest_for_a_removed_api_version_is_upgraded_with_a_notice(user, sp
     assert "selector" in done.stderr
     result = json.loads(done.stdout)
     assert result["manifest"] == preview.stdout and result["deployments"][0]["available"] == 1
-    assert result["gpus"][0]["gpus"][0]["uuid"] in user.gpulane("deployments", "logs", "old").stdout
+    uuid = result["gpus"][0]["gpus"][0]["uuid"]
+    until(lambda: uuid in user.gpulane("deployments", "logs", "old").stdout, "the card's name")
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the shared inputs")

@@ -63,7 +63,7 @@ def test_a_taint_is_explained_and_the_gpu_taint_is_tolerated(user, space):
     try:
         barred = user.submit("--gpus", "0", "--", "true")
         user.gpulane("run", "--", "true")
-        assert "taint that it doesn't tolerate" in why(user, barred)
+        until(lambda: "taint that it doesn't tolerate" in why(user, barred), "the verdict")
     finally:
         space.kubectl("taint", "node", "gpu1", "nvidia.com/gpu-")
 
@@ -123,5 +123,6 @@ def test_work_is_placed_by_architecture_and_mig_profile(user, space, spare_node)
         return {p["metadata"]["name"].partition("-")[0]: p["spec"].get("nodeName") for p in pods}
 
     until(lambda: "Insufficient nvidia.com/gpu" in why(user, too_large), "the scheduler's verdict")
+    until(lambda: all(map(places().get, ("slice", "power"))), "the other two to be placed")
     assert places() == {"slice": "sliced", "power": "power", "large": None}
     space.kubectl("delete", "jobs,deployments", "--all")

@@ -23,7 +23,7 @@ def test_nodes_get_torchrun_s_variables_and_their_grace(user):
         "trap 'echo saved $PET_NODE_RANK $PET_NNODES $PET_NPROC_PER_NODE $PET_MASTER_ADDR "
         "$CUDA_VISIBLE_DEVICES; exit' TERM; sleep 600 & wait"
     )
-    flags = ["--nodes", "2", "--gpus", "2", "--time", "60s", "--grace", "57s"]
+    flags = ["--nodes", "2", "--gpus", "2", "--time", "60s", "--grace", "54s"]
     lines = user.gpulane("run", *flags, "-c", script, code=124).stdout.splitlines()
     assert sorted(lines) == ["saved 0 2 2 gpu1 0,1", "saved 1 2 2 gpu1 0,1"]
 

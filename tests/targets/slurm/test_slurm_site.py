@@ -79,8 +79,9 @@ def test_a_qos_s_limits_are_explained(user):
     until(lambda: not user.popen(["sbatch", "--test-only", "-qsmall", "--wrap=:"]).wait(), "it")
     assert "'pack'" in user.gpulane("submit", "--array", "5", "--", "true", code=2).stderr
     job = user.submit("--array", "2", "--time", "5m", "--", "sleep", "600")
+    user.until_state(job, "running")
     until(lambda: "reached a limit" in user.gpulane("why", job).stdout, "the second to be held up")
-    assert user.status(job)["state"] == "running"
+    assert sorted(task["state"] for task in user.status(job)["tasks"]) == ["pending", "running"]
 
 
 def test_an_account_that_is_not_the_user_s_is_refused_with_advice(user):
