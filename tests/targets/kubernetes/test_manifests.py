@@ -67,7 +67,8 @@ def test_a_queue_may_suspend_it_and_resume_it(user, space):
     for flag, state in [("false", "running"), ("true", "pending"), ("false", "running")]:
         space.kubectl("patch", name, "-p", f'{{"spec": {{"suspend": {flag}}}}}')
         user.until_state(job, state)
-    space.until_printed("admitted")
+        if state == "running":
+            space.until_printed("admitted")
     space.kubectl("exec", name, "-c=main", "--", "touch", "/tmp/go")
     assert waiter.wait(120) == 0
     assert user.gpulane("logs", job).stdout == "admitted\n" * 2
