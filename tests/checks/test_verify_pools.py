@@ -125,6 +125,34 @@ def test_a_node_out_of_service_fails_unless_it_comes_back_at_once(user, bed):
     assert json.loads(process.communicate()[0])["summary"].startswith("4 of 4 GPUs proved")
 
 
+@pytest.mark.parametrize(
+    ("close", "reopen"),
+    [
+        pytest.param(
+            "scontrol update nodename=gpu2 state=drain reason=fan",
+            "scontrol update nodename=gpu2 state=undrain",
+            marks=POOLS["slurm"],
+            id="slurm",
+        ),
+        pytest.param(
+            "qmod -d '*@gpu2'", "qmod -e '*@gpu2'", marks=POOLS["gridengine"], id="gridengine"
+        ),
+    ],
+)
+def test_a_busy_card_on_a_host_out_of_service_is_not_awaited(user, bed, close, reopen):
+    hog = user.submit("--gpus=2", "--host=gpu2", "--", "sleep", "600")
+    user.until_state(hog, "running")
+    bed.admin(close)
+    try:
+        report = user.json("verify", "--size=100", "--host=gpu2", code=1)
+    finally:
+        bed.admin(reopen)
+    failures = [check for check in report["checks"] if check["status"] == "fail"]
+    assert [check["id"] for check in failures] == ["advertised"] * 2
+    assert all("still holds it" in check["message"] for check in failures)
+    assert user.status(hog)["state"] == "running"
+
+
 @POOLS["slurm"]
 def test_neither_the_timeout_nor_ctrl_c_leaves_a_job(user, bed):
     hog = user.submit("--gpus=A100:2", "--", "sleep", "600")

@@ -50,6 +50,15 @@ def test_nodes_show_their_cards_and_what_is_taken():
     assert hosts["h1"].gpus[0].holder == "the node is drained*: fan"
 
 
+def test_a_held_card_on_a_draining_node_is_out_of_service():
+    row = "d1|gpu|up|infinite|draining|8|9000|gpu:t4:2|gpu:t4:1(IDX:0)|(null)|fan|"
+    [node] = parse_nodes(row, CardNames(None))
+    assert [(gpu.state, gpu.holder) for gpu in node.as_it_is().gpus] == [
+        ("unhealthy", "the node is draining: fan, and a Slurm job still holds it"),
+        ("unhealthy", "the node is draining: fan"),
+    ]
+
+
 def test_the_request_admits_every_card_that_fits_and_no_other():
     assert placed(count=0) == (None, None, ())
     assert placed() == ("gpu", None, ())

@@ -37,6 +37,14 @@ class CardNames:
         return None
 
 
+def with_state(gpu: Gpu, holder: str | None, trouble: str | None) -> Gpu:
+    """A card on a host that takes no jobs is unhealthy even while held: waiting won't free it."""
+    if trouble:
+        still = f", and {holder} still holds it" if holder else ""
+        return replace(gpu, state="unhealthy", holder=trouble + still)
+    return replace(gpu, state="busy" if holder else "free", holder=holder)
+
+
 def vetted(job: Job, hosts: Sequence[Host], *, force: bool) -> tuple[list[Host], list[str]]:
     """The hosts with only the cards that the job should get, and warnings. Or a refusal.
 

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from gpulane.errors import Refused, Unreachable, did_you_mean
 from gpulane.gpu.card import Gpu, Host
 from gpulane.gpu.catalogue import from_label, identify
-from gpulane.targets.batch.cards import UNNAMED, CardNames
+from gpulane.targets.batch.cards import UNNAMED, CardNames, with_state
 
 if TYPE_CHECKING:
     from xml.etree.ElementTree import Element
@@ -183,13 +183,8 @@ def _card(told: str | None, values: dict[str, str]) -> Gpu:
 
 
 def _as_it_is(instance: Instance) -> Host:
-    holders, gpus = list(instance.holders), []
-    for gpu in instance.host.gpus:
-        if holders:
-            gpus.append(replace(gpu, state="busy", holder=holders.pop(0)))
-        else:
-            state = "unhealthy" if instance.trouble else "free"
-            gpus.append(replace(gpu, state=state, holder=instance.trouble))
+    holders = iter(instance.holders)
+    gpus = (with_state(gpu, next(holders, None), instance.trouble) for gpu in instance.host.gpus)
     return replace(instance.host, gpus=tuple(gpus))
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gpulane.gpu.card import Gpu, Host
 from gpulane.gpu.catalogue import from_label, identify
 from gpulane.gpu.names import parse
-from gpulane.targets.batch.cards import UNNAMED, CardNames
+from gpulane.targets.batch.cards import UNNAMED, CardNames, with_state
 
 _FIELDS = "NodeList Partition Available Time StateLong CPUs Memory Gres GresUsed Features Reason"
 QUERY = "sinfo --noheader --Node --Format='" + ",".join(f"{f}:|" for f in _FIELDS.split()) + "'"
@@ -38,11 +38,7 @@ class Node(Struct, frozen=True, kw_only=True):
     def as_it_is(self) -> Host:
         left, gpus = Counter(self.used), []
         for kind, gpu in zip(self.types, self.host.gpus, strict=True):
-            if left[kind] > 0:
-                gpus.append(replace(gpu, state="busy", holder="a Slurm job"))
-            else:
-                state = "unhealthy" if self.trouble else "free"
-                gpus.append(replace(gpu, state=state, holder=self.trouble))
+            gpus.append(with_state(gpu, "a Slurm job" if left[kind] > 0 else None, self.trouble))
             left[kind] -= 1
         return replace(self.host, gpus=tuple(gpus))
 
