@@ -79,7 +79,7 @@ def test_a_manifest_for_a_removed_api_version_is_upgraded_with_a_notice(user, sp
     result = json.loads(done.stdout)
     assert result["manifest"] == preview.stdout and result["deployments"][0]["available"] == 1
     uuid = result["gpus"][0]["gpus"][0]["uuid"]
-    until(lambda: uuid in user.gpulane("deployments", "logs", "old").stdout, "the card's name")
+    until(lambda: uuid in user.gpulane("deployments", "logs", "old").stdout, "the card's UUID")
 
 
 @pytest.mark.skipif(not SHARED.exists(), reason="needs the shared inputs")

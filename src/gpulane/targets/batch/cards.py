@@ -38,7 +38,10 @@ class CardNames:
 
 
 def with_state(gpu: Gpu, holder: str | None, trouble: str | None) -> Gpu:
-    """A card on a host that takes no jobs is unhealthy even while held: waiting won't free it."""
+    """The card as free, busy or unhealthy. `trouble` is why its host takes no jobs, if so.
+
+    Trouble outranks a holder, since no job can get the card once the holder has ended either.
+    """
     if trouble:
         still = f", and {holder} still holds it" if holder else ""
         return replace(gpu, state="unhealthy", holder=trouble + still)
