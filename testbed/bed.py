@@ -31,6 +31,7 @@ def start(
     bare: bool = False,
     fault: str | None = None,
     *,
+    site: str | None = None,
     share: Sequence[Path] = (),
     show: Sequence[Path] = (),
     **options: object,
@@ -40,7 +41,7 @@ def start(
     The user may write to the folders in `share` and read the paths in `show`, which keep their
     names inside. Any further options go to the pool's class.
     """
-    bed = Bed(name, bare, fault, options)
+    bed = Bed(name, bare, fault, site, options)
     for folder in share:
         check_shareable(folder.resolve())
     apt("iproute2")
@@ -65,14 +66,19 @@ class Bed:
     scratch: Path
     """Like `workdir`, but seen by every host even where the pool shares no other files."""
 
-    def __init__(self, name: str, bare: bool, fault: str | None, options: dict[str, object]):
+    def __init__(
+        self, name: str, bare: bool, fault: str | None, site: str | None, options: dict[str, object]
+    ):
         kind = pools.find(name)
         if fault is not None and fault not in kind.faults:
             offer = f"It has {', '.join(kind.faults)}." if kind.faults else "It has none."
             raise BedError(f"the {name} pool has no fault {fault!r}. {offer}")
+        if site is not None and site not in kind.sites:
+            offer = "".join(f"\n  {known}: {line}" for known, line in kind.sites.items())
+            raise BedError(f"the {name} pool has no site {site!r}. It has:{offer or ' none'}")
         if os.geteuid() != 0:
             raise BedError("the testbed makes namespaces, so it needs root. Run it with sudo.")
-        self.name, self.bare, self.fault = name, bare, fault
+        self.name, self.bare, self.fault, self.site = name, bare, fault, site
         self.env: dict[str, str] = {}
         self.hosts: dict[str, int] = {}
         """The id of a process on each host."""

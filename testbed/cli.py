@@ -26,7 +26,9 @@ def main(arguments: list[str]) -> int:
     # The folder may be hidden inside, as all of /tmp is, so what the command names is shown.
     named = [Path(word) for word in command if word.startswith("/")]
     try:
-        with start(options.name, options.bare, options.fault, share=[folder], show=named) as bed:
+        with start(
+            options.name, options.bare, options.fault, site=options.site, share=[folder], show=named
+        ) as bed:
             # Away from a terminal the command gets its own group, to hear each signal once.
             apart = not _has_terminal()
             process = bed.popen(
@@ -41,12 +43,13 @@ def main(arguments: list[str]) -> int:
 def _parse(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
         prog="testbed/run",
-        usage="%(prog)s NAME [--bare] [--fault FAULT] -- COMMAND...",
+        usage="%(prog)s NAME [--bare] [--fault FAULT] [--site PROFILE] -- COMMAND...",
         description="Start a real scheduler or runtime with stand-in GPUs, and run COMMAND there.",
     )
     parser.add_argument("name", metavar="NAME", choices=pools.names(), help="one of %(choices)s")
     parser.add_argument("--bare", action="store_true", help="leave out the GPU configuration")
     parser.add_argument("--fault", help="break one thing on purpose, such as dead-gpu")
+    parser.add_argument("--site", metavar="PROFILE", help="follow the rules of a kind of site")
     split = arguments.index("--") if "--" in arguments else len(arguments)
     options = parser.parse_args(arguments[:split])
     command = arguments[split + 1 :]

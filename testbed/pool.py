@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -17,6 +19,9 @@ class Pool(ABC):
 
     faults: tuple[str, ...] = DRIVER_FAULTS
     """The values of --fault that the pool can show."""
+
+    sites: Mapping[str, str] = MappingProxyType({})
+    """The values of --site, each with a line on how such a site differs from the plain pool."""
 
     cgroups = False
     """Whether the pool gets control groups of its own, as container daemons need."""

@@ -24,6 +24,7 @@ _SINGLE = {
     "--cuda": ("gpus.cuda", "X.Y"),
     "--cpus": ("cpus", "N"),
     "--memory": ("memory", "SIZE"),
+    "--disk": ("disk", "SIZE"),
     "--time": ("time", "TIME"),
     "--grace": ("grace", "TIME"),
     "--image": ("image", "IMAGE"),

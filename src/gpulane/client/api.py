@@ -34,7 +34,7 @@ from gpulane.client.reports import (
 from gpulane.config.value import Value
 from gpulane.errors import BadInput, StoreError, did_you_mean
 from gpulane.gpu.card import Host
-from gpulane.job.description import Description, checked
+from gpulane.job.description import Description, checked, with_defaults
 from gpulane.job.model import Job
 from gpulane.job.task import STATES, State, Task
 from gpulane.job.units import seconds_of
@@ -42,6 +42,7 @@ from gpulane.store.folder import STREAMS, Stream
 from gpulane.store.home import Home
 from gpulane.store.jobs import Store
 from gpulane.store.stored import StoredJob, TargetEntry
+from gpulane.targets.contract import SiteAdvice
 
 if TYPE_CHECKING:
     from gpulane.schedulers.kubernetes.deployments.api import Deployments
@@ -513,6 +514,16 @@ class Client:
         values = {key: Value.of(value, key) for key, value in settings.items()}
         with self._resources.context() as context:
             context.targets_file.add(name, values, context.target, replace=replace)
+
+    def try_target(self, on: On = None) -> list[SiteAdvice] | None:
+        """Try a target's site out, queueing nothing, and give what its settings lack.
+
+        None says that its scheduler offers no way to find out.
+        """
+        with self._resources.context() as context:
+            named = context.named(on)
+            defaults = with_defaults(Description(), named.defaults).job
+            return context.target(named.entry).try_out(defaults)
 
     def remove_target(self, name: str) -> None:
         """Forget a named target. Its jobs stay tracked."""

@@ -25,12 +25,14 @@ from gpulane.formats.reader import MOST_WARNINGS, brief
 from gpulane.formats.surroundings import HOSTS_VARIABLE, Surroundings
 from gpulane.job.description import Description
 from gpulane.job.directives import Directive, NativeTerms, Streams
-from gpulane.job.model import Job
+from gpulane.job.keys import GPU_KEYS
+from gpulane.job.model import AsWritten, Job
 
 # The fields that are cleared when a directive is kept for a key, lest it be asked for twice.
 _CLEARED: dict[str, dict[str, Any]] = {
     "cpus": {"cpus": None},
     "memory": {"memory_mib": None},
+    "disk": {"disk_mib": None},
     "time": {"time_s": None},
     "image": {"image": None},
     "mounts": {"mounts": ()},
@@ -93,6 +95,7 @@ class _Adaptation:
         self.is_home = to.name == source.name
         self.is_for_job_file = to.name == OWN_FORMAT
         self.warnings: list[str] = []
+        self.kept: list[Directive] = []  # those that stay as `native` lines
         self.job = described.job
         self.terms_as_read = described.terms
         self.terms = self._terms_after_flags()
@@ -141,9 +144,9 @@ class _Adaptation:
         return [f"cd {template.shell_word(folder)}"] if folder else []
 
     def _is_overridden(self, *keys: str) -> bool:
-        """Whether a flag has replaced what the file said for one of these keys."""
+        """Whether a flag has set one of these keys, in place of whatever the file said."""
         now, as_read = self.described.places, self.terms_as_read.places
-        return any(key in as_read and now.get(key) != as_read[key] for key in keys)
+        return any(now.get(key) != as_read.get(key) for key in keys)
 
     def _terms_after_flags(self) -> NativeTerms:
         """The terms without those that describe what a flag has replaced."""
@@ -162,7 +165,7 @@ class _Adaptation:
 
     def _carry_directives(self) -> None:
         """Keep each directive as a `native` line, leave it to its keys, or warn that it is lost."""
-        kept = []
+        kept = self.kept
         for directive in self.terms.directives:
             if self._is_overridden(*directive.keys):
                 continue
@@ -258,7 +261,25 @@ class _ForTarget(_Adaptation):
         self, described: Description, source: NamedFormat, to: NamedFormat, *, shares_files: bool
     ) -> None:
         super().__init__(described, source, to)
+        self.written_places: dict[str, str] = {}
         self.shares_files = shares_files
+        if self.is_home:
+            self._mark_as_written()
+
+    def _mark_as_written(self) -> None:
+        """Leave to the scheduler what the file asks of it, and its GPUs unless a flag sets them."""
+        file = self.described.source
+        places = {key: directive.where for directive in self.kept for key in directive.keys}
+        mark = AsWritten(
+            file_name=os.path.basename(file.origin) if file else "job", keys=(*places,)
+        )
+        self.job = replace(self.job, as_written=mark, hand_over=self._is_overridden(*GPU_KEYS))
+        # A key that has a place takes no default from the target.
+        self.written_places = places
+
+    def result(self) -> Description:
+        result = super().result()
+        return replace(result, places=self.written_places | result.places)
 
     def drop_implied_environment(self) -> None:
         """Drop `pass_env` if it is the format's default, whose place is the file with no line."""

@@ -33,6 +33,7 @@ _CEILINGS = {
     "cpus": 100_000,
     "nodes": 100_000,
     "memory_mib": 2**40,
+    "disk_mib": 2**40,
     "time_s": 3650 * 86400,
     "array": limits.TASKS,
     "max_parallel": limits.TASKS,

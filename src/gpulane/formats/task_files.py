@@ -26,6 +26,8 @@ _gpulane_copier=$!"""
 _FINISH_COPYING = """\
 { kill -s KILL "$_gpulane_copier"; wait "$_gpulane_copier" || :; wait; } 2>/dev/null
 _gpulane_copy"""
+# The launcher passes the scheduler's signals to the process that this names.
+_NOTE_PID = '{ echo $$ >"${_gpulane_pid_file:-/dev/null}"; } 2>/dev/null'
 _MOVE_CONTENTS = """\
 for _gpulane_file in {folder}/* {folder}/.[!.]*; do
   [ ! -e "$_gpulane_file" ] || mv -f -- "$_gpulane_file" .
@@ -133,7 +135,8 @@ def wrapped(job: Job, terms: NativeTerms, *, shares_files: bool) -> Job:
     if is_away:
         written = [*streams.output_files, *(new for _, new in terms.renamed_outputs)]
         outputs += [as_glob(path, job.variables) for path in written if not is_outside(path)]
-    command = _wrapper(script.work(job), streams, terms.renamed_outputs)
+    work = f"{_NOTE_PID}\n{script.work(job)}" if job.as_written else script.work(job)
+    command = _wrapper(work, streams, terms.renamed_outputs)
     return replace(
         job, setup=None, command=command, commands=(), outputs=tuple(dict.fromkeys(outputs))
     )

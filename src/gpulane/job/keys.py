@@ -17,6 +17,9 @@ from gpulane.job.model import Mount
 Fields = dict[str, Any]  # what a key reads as: fields of Job, or of GpuRequest for a `gpus.` key
 RUNTIMES = ("docker", "podman", "apptainer")
 TASK_KEYS = ("array", "sweep", "commands")  # each makes the tasks, so a job has at most one
+GPU_KEYS = tuple(
+    f"gpus.{part}" for part in ("count", "model", "memory", "capability", "cuda", "share")
+)
 FILE_VERSION = 2
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
@@ -325,6 +328,11 @@ KEYS = {
         "memory_mib",
         Kind(lambda value: value.parsed(units.parse_size), _SIZE),
         "Host memory per task",
+    ),
+    "disk": _field(
+        "disk_mib",
+        Kind(lambda value: value.parsed(units.parse_size), _SIZE),
+        "Scratch space per task, where the scheduler asks",
     ),
     "time": _field("time_s", Kind(_time_limit, _TIME), "The time limit of each attempt"),
     "grace": _field(

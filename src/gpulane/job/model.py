@@ -19,6 +19,17 @@ class Mount(Struct, frozen=True):
     read_only: bool = False
 
 
+class AsWritten(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """Marks the job of a native file that is bound for its own scheduler.
+
+    The file's directives are in the job's `native` lines, and the target adds no request to them.
+    """
+
+    file_name: str
+    # The job keys that those lines ask for. The target neither spells these nor judges them.
+    keys: tuple[str, ...] = ()
+
+
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A checked job with its units resolved. None means that the job doesn't say.
 
@@ -32,6 +43,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     gpus: GpuRequest = GpuRequest()
     cpus: int | None = None
     memory_mib: int | None = None
+    disk_mib: int | None = None
     time_s: int | None = None
     grace_s: int | None = None
     image: str | None = None
@@ -59,6 +71,11 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     spread: bool = True  # the command runs on every node, not on the first alone
     hand_over: bool = True  # off, a task sees the GPUs just as the scheduler left them
     moves_inputs: bool = False  # its setup moves inputs, which doesn't make them the task's own
+    as_written: AsWritten | None = None
+
+    def is_written(self, key: str) -> bool:
+        """Whether a native file's own directive asks for this key, on the file's own scheduler."""
+        return self.as_written is not None and key in self.as_written.keys
 
     @property
     def tasks(self) -> int:

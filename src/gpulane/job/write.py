@@ -26,6 +26,7 @@ def entries(job: Job) -> dict[str, Any]:
         **_gpu_entries(job.gpus),
         "cpus": job.cpus,
         "memory": job.memory_mib and size_text(job.memory_mib),
+        "disk": job.disk_mib and size_text(job.disk_mib),
         "time": job.time_s and time_text(job.time_s),
         "grace": job.grace_s and time_text(job.grace_s),
         "image": job.image,

@@ -54,7 +54,7 @@ def environment_lines(run: Run, forwarded: tuple[str, ...]) -> Iterator[str]:
 def settings(variables: Mapping[str, str]) -> Iterator[str]:
     """Lines that give the task these variables."""
     for name, value in variables.items():
-        yield f"_gl_set {name} {quote(value)}"
+        yield f"_gl_set {quote(name)} {quote(value)}"
 
 
 def select_lines(run: Run, table: Sequence[str], *, may_seek: bool) -> Iterator[str]:

@@ -66,18 +66,21 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
         yield from ("begin", "to_stream" if site.streams else "to_files", "record", "unit")
         if site.after:
             yield "after"
+        if run.job.as_written:
+            yield "signals"
     yield "container" if run.job.image else "bare"
     if run.job.time_s and not run.interactive:
         yield "limit"
     if _finds_gpus(run.job, site):
-        yield "gpus"
+        yield from ("cards", "gpus" if run.job.hand_over else "given_gpus")
     elif site.started_by == "scheduler":
         yield "no_gpus"
 
 
 def _finds_gpus(job: Job, site: Site) -> bool:
-    """Whether the launcher chooses the task's GPUs. The embedded queue does so itself."""
-    return site.started_by == "scheduler" and job.gpus.count > 0 and job.hand_over
+    """Whether the launcher looks for the task's GPUs. The embedded queue does so itself."""
+    is_wanted = job.gpus.count > 0 if job.hand_over else job.as_written is not None
+    return site.started_by == "scheduler" and is_wanted
 
 
 def _settings(run: Run, site: Site) -> Iterator[str]:
@@ -103,7 +106,7 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
         yield _container_settings(run.job, job.image, site)
         yield function("_gl_mounts", _mounts(run))
     if _finds_gpus(job, site):
-        yield _gpu_settings(job.gpus)
+        yield _gpu_settings(job.gpus if job.hand_over else GpuRequest(count=job.gpus.count))
     if site.started_by == "queue" and run.interactive:
         yield function("_gl_with_gpus", ['"$1"'])  # the queue has chosen them
 
@@ -138,7 +141,7 @@ def _mounts(run: Run) -> Iterator[str]:
 
 
 def _gpu_settings(request: GpuRequest) -> str:
-    """Sets the variables by which sh/gpus.sh judges a card."""
+    """Sets the variables by which sh/cards.sh judges a card."""
     # Imported late, since a job under the embedded queue never needs them.
     from gpulane.gpu.catalogue import model_pattern
     from gpulane.gpu.match import describe_request, least_reported_mib
@@ -180,6 +183,9 @@ def _attempt_steps(run: Run, site: Site) -> Iterator[str]:
     if run.job.time_s and not run.interactive:
         before.append("_gl_start_clock")
         after.append("_gl_stop_clock")
+    if run.job.as_written and not run.interactive:
+        before.append("_gl_start_witness")
+        after.append("_gl_stop_witness")
     has_folder = site.workdir is None and not run.interactive
     yield function("_gl_files_before", files.before_attempt(run, site))
     yield function("_gl_files_after", ["_gl_stage_out"] if has_folder else [])

@@ -14,6 +14,7 @@ from msgspec import Struct
 from gpulane.backoff import Backoff
 from gpulane.errors import Refused
 from gpulane.gpu.card import Host
+from gpulane.job.model import Job
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.store.folder import JobFolder
@@ -55,6 +56,13 @@ class Receipt(Struct, frozen=True, kw_only=True):
     native_id: str | None = None
     handle: Struct  # of the target's `handle_type`
     simulated: bool = False
+
+
+class SiteAdvice(Struct, frozen=True):
+    """Something that a site was found to demand or refuse."""
+
+    finding: str  # a sentence
+    flags: tuple[str, ...] = ()  # the words for `gpulane targets add` that meet it, if any do
 
 
 H = TypeVar("H", bound=Struct)
@@ -144,6 +152,13 @@ class Target(ABC, Generic[H, R]):
 
         Called once the store has the job's end, or any other news that `wants_tidying`.
         """
+
+    def try_out(self, defaults: Job) -> list[SiteAdvice] | None:
+        """What this site needs that the settings and the `defaults` for its jobs lack.
+
+        It must queue nothing. None says that this scheduler offers no way to find out.
+        """
+        return None
 
     def query(self, argv: Sequence[str]) -> str | None:
         """The output of one of the scheduler's read-only commands, or None if it can't be had."""

@@ -27,6 +27,7 @@ YES = Support("yes")
 CUDA_CHECKED_ON_NODE = Support(
     "approximate", "the scheduler doesn't know the drivers, so a task checks it on its node"
 )
+DISK_NOT_RESERVED = Support("approximate", "no space is set aside: a task uses what is free")
 
 FEATURES: dict[str, Callable[[Job], object]] = {
     "gpus.count": lambda job: job.gpus.count > 1,
@@ -37,6 +38,7 @@ FEATURES: dict[str, Callable[[Job], object]] = {
     "gpus.share": lambda job: job.gpus.share,
     "cpus": lambda job: job.cpus,
     "memory": lambda job: job.memory_mib,
+    "disk": lambda job: job.disk_mib,
     "time": lambda job: job.time_s,
     "grace": lambda job: job.grace_s,
     "image": lambda job: job.image,

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import shlex
 
 from gpulane.cli.arguments import add_json, named_value
 from gpulane.cli.output import client_for, print_json, print_table, say
+from gpulane.client.api import Client
 from gpulane.client.reports import TargetInfo
 from gpulane.config.kinds import keys_of
-from gpulane.errors import BadInput
+from gpulane.errors import BadInput, Unreachable
 from gpulane.schedulers.registry import names_with_targets, schedulers
 
 
@@ -21,6 +23,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add.add_argument("name", metavar="NAME")
     add.add_argument("--scheduler", required=True, help=", ".join(names_with_targets()))
     add.add_argument("--replace", action="store_true", help="Replace the target of this name")
+    add.add_argument("--no-trial", action="store_true", help="Don't try the site out")
     add.add_argument(
         "--default",
         action="append",
@@ -81,10 +84,28 @@ def _add(arguments: argparse.Namespace) -> None:
         if name.startswith("option.") and value is not None
     }
     defaults = _defaults(arguments.default)
-    client_for(arguments).add_target(
+    client = client_for(arguments)
+    client.add_target(
         arguments.name, arguments.scheduler, defaults=defaults, replace=arguments.replace, **options
     )
     say(f"added. Use it with --on {arguments.name}")
+    if not arguments.no_trial:
+        _try_out(client, arguments.name)
+
+
+def _try_out(client: Client, name: str) -> None:
+    """Say what the site needs. The target stays even if the site can't be reached just now."""
+    try:
+        advice = client.try_target(name)
+    except Unreachable as error:
+        say(f"warning: the site was not tried out: {error.message}")
+        return
+    for each in advice or ():
+        say(each.finding)
+    if flags := [word for each in advice or () for word in each.flags]:
+        say(f"run this command again with: --replace {shlex.join(flags)}")
+    elif advice == []:
+        say("the site takes a trial job with these settings. Nothing was queued")
 
 
 def _defaults(texts: list[str]) -> dict[str, object]:

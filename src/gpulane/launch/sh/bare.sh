@@ -2,7 +2,14 @@
 
 # Gives the task a variable. Arguments: NAME VALUE.
 _gl_set() {
-    export "$1=$2"
+    case $1 in
+        # sh drops a name such as that of one of bash's exported functions, so `env` must set it.
+        *[!A-Za-z0-9_]*)
+            _gl_odd_count=$((${_gl_odd_count:-0} + 1))
+            eval "_gl_odd_$_gl_odd_count=\$1=\$2"
+            _gl_through_env="${_gl_through_env-} \"\$_gl_odd_$_gl_odd_count\"" ;;
+        *) export "$1=$2" ;;
+    esac
 }
 
 # Replaces this process with a command, which gets the task's variables and GPUs.
@@ -17,6 +24,11 @@ _gl_exec() {
         *) command -v -- "$1" >/dev/null ||
             { printf '%s: command not found\n' "$1" >&2; exit 127; } ;;
     esac
+    case ${_gl_through_env:+$1} in
+        '' | *=*) ;; # `env` would take such a program for a variable
+        *) eval "set -- /usr/bin/env $_gl_through_env \"\$@\"" ;;
+    esac
+    [ -z "${_gl_witness-}" ] || trap - INT QUIT
     [ "${_gl_data_guard-}" != mount ] || _gl_exec_locked "$@"
     exec "$@"
 }

@@ -2,13 +2,24 @@
 
 gpulane_stop_within_s='' _gl_stop_timer=''
 
-# Passes the scheduler's SIGTERM on. Where a hook has set a time, SIGKILL follows after that.
+# Passes the scheduler's signal on. Where a hook has set a time, SIGKILL follows after that.
 _gl_stop() {
     if [ -n "$gpulane_stop_within_s" ] && [ -z "$gpulane_stopping" ]; then
         { sleep "$gpulane_stop_within_s" && _gl_kill "$_gl_tree"; } >/dev/null 2>&1 3>&- 4>&- 8>&- &
         _gl_stop_timer=$!
     fi
     gpulane_stopping=1
+    _gl_pass_on "$1"
+}
+
+# Sets the traps, and gives a stop to all the task's processes. signals.sh replaces both.
+_gl_listen() {
+    trap '_gl_interrupted=1; _gl_stop TERM' TERM INT HUP
+    # Grid Engine warns of a kill with these, and Slurm sends them on request.
+    trap '_gl_interrupted=1' USR1 USR2
+}
+
+_gl_pass_on() {
     _gl_signal TERM "$_gl_tree"
 }
 
@@ -23,6 +34,8 @@ _gl_supervise() {
         _gl_child=$!
         _gl_await 2>/dev/null
         after_command
+        # Of a native file's processes, the scheduler may have told only the first.
+        [ -z "${_gl_witness-}" ] || [ -z "$gpulane_stopping" ] || _gl_signal TERM "$_gl_tree"
         _gl_linger
         _gl_left_nothing 2>/dev/null || _gl_kill "$_gl_tree"
     fi
@@ -149,9 +162,7 @@ _gl_main() {
     [ ! -s "$_gl_record" ] || _gl_requeued=1
     # The mark of the task's processes, which no other launcher on this node has.
     _gl_tree=$(((1000000000 + $(date +%s) % 1000000000) * 4200000000 + $$ * 1000))
-    trap '_gl_interrupted=1; _gl_stop' TERM INT HUP
-    # Grid Engine warns of a kill with these, and Slurm sends them on request.
-    trap '_gl_interrupted=1' USR1 USR2
+    _gl_listen
     if [ -n "$gpulane_is_node_share" ]; then
         _gl_select "$2"
         gpulane_attempt=$3

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpulane.schedulers.descriptor import Scheduler, TargetSpec
 from gpulane.schedulers.dirac.settings import DiracSettings
-from gpulane.targets.support import Support, honoured
+from gpulane.targets.support import DISK_NOT_RESERVED, Support, honoured
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
@@ -26,6 +26,7 @@ _ON_THE_WORKER = Support(
 SECRETS_KEPT = "the values stay in the server's sandbox store, even after 'gpulane clean'"
 _SUPPORTS = {
     **honoured("cpus", "memory", "time", "grace", "runtime"),
+    "disk": DISK_NOT_RESERVED,
     **honoured("discard", "mounts"),
     **honoured("array", "pack", "retries"),
     "gpus.count": _BY_TAG,

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from gpulane.schedulers.descriptor import Scheduler, TargetSpec
 from gpulane.schedulers.local.settings import LocalSettings
-from gpulane.targets.support import Support, honoured
+from gpulane.targets.support import DISK_NOT_RESERVED, Support, honoured
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
@@ -22,6 +22,7 @@ _SUPPORTS = {
     **honoured("array", "max_parallel", "retries", "after", "hosts", "shell"),
     "cpus": Support("yes", "counted, not confined"),
     "memory": Support("yes", "counted, not confined"),
+    "disk": DISK_NOT_RESERVED,
     "pack": Support("yes", "there is no overhead to save, so tasks run one by one"),
     "nodes": Support("no", "this machine is a single node"),
 }

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpulane.schedulers.descriptor import Scheduler, TargetSpec
 from gpulane.schedulers.slurm.settings import SlurmSettings
-from gpulane.targets.support import CUDA_CHECKED_ON_NODE, Support, honoured
+from gpulane.targets.support import CUDA_CHECKED_ON_NODE, DISK_NOT_RESERVED, Support, honoured
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _SUPPORTS = {
     **honoured("gpus.count", "gpus.model", "gpus.memory", "gpus.capability"),
     **honoured("cpus", "memory", "time", "grace", "image", "runtime"),
+    "disk": DISK_NOT_RESERVED,
     **honoured("inputs", "data", "outputs", "discard", "mounts", "pass_env"),
     **honoured("array", "max_parallel", "pack", "retries", "after", "nodes", "hosts", "shell"),
     "gpus.cuda": CUDA_CHECKED_ON_NODE,

@@ -1,0 +1,54 @@
+# For a native file on its own scheduler: its script gets each signal once, as it would with no
+# launcher between them. A scheduler signals either its job's first process or all of them. Only an
+# idle process beside the script, the witness, shows which it was.
+
+_gl_listen() {
+    for _gl_caught in HUP INT TERM; do
+        # shellcheck disable=SC2064
+        trap "_gl_interrupted=1; _gl_stop $_gl_caught" "$_gl_caught"
+    done
+    for _gl_caught in $_gl_messages; do
+        # shellcheck disable=SC2064
+        trap "_gl_interrupted=1; _gl_pass_on $_gl_caught" "$_gl_caught"
+    done 2>/dev/null
+}
+
+# The signals that don't stop a task. The numbers are Linux's real-time ones.
+_gl_messages='QUIT ABRT USR1 USR2 ALRM URG XCPU XFSZ VTALRM PROF WINCH'
+_gl_caught=34
+while [ "$_gl_caught" -le 64 ]; do
+    _gl_messages="$_gl_messages $_gl_caught" _gl_caught=$((_gl_caught + 1))
+done
+
+# A shell starts a background command with SIGINT and SIGQUIT ignored. Bash can undo that itself.
+_gl_unignore='' _gl_witness='' _gl_child=''
+! env --default-signal=INT,QUIT true 2>/dev/null || _gl_unignore=--default-signal=INT,QUIT
+_gl_through_env=$_gl_unignore
+
+_gl_start_witness() {
+    # shellcheck disable=SC2086,SC3045
+    (trap - INT QUIT; ulimit -c 0; exec env $_gl_unignore sleep 1000000000) \
+        </dev/null >/dev/null 2>&1 3>&- 4>&- 8>&- 9<&- &
+    _gl_witness=$!
+    # Where a wrapper runs the script, the script notes its own process id in this file.
+    export _gpulane_pid_file="$_gl_dir/pid.$gpulane_task.$gpulane_attempt"
+}
+
+_gl_stop_witness() {
+    kill -s KILL "$_gl_witness"
+    wait "$_gl_witness"
+    _gl_witness=''
+    [ ! -e "$_gpulane_pid_file" ] || rm -f "$_gpulane_pid_file"
+} 2>/dev/null
+
+# Sends a signal to the script's first process, unless the scheduler has sent it to all.
+_gl_pass_on() {
+    [ -n "$_gl_witness" ] || return 0
+    _gl_pause
+    if kill -s 0 "$_gl_witness"; then
+        read -r _gl_first <"$_gpulane_pid_file" || _gl_first=$_gl_child
+        kill -"$1" "$_gl_first"
+    else
+        _gl_start_witness
+    fi
+} 2>/dev/null
