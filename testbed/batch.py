@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from pathlib import Path
 
-from testbed import admin, apptainer_release, hosts, ssh
+from testbed import admin, apptainer_release, hosts, modules, ssh
 from testbed.errors import BedError
 from testbed.pool import DRIVER_FAULTS, Pool
 
@@ -19,6 +19,16 @@ class BatchPool(Pool):
     shared_files = True
 
     @property
+    def has_modules(self) -> bool:
+        """Whether Apptainer is only a module."""
+        return self.bed.site in (modules.SITE, "strict")
+
+    @property
+    def has_guarded_login(self) -> bool:
+        """Whether TEST_SSH asks for a one-time code, and starts tcsh with a banner."""
+        return self.bed.site == "strict"
+
+    @property
     def remote_home(self) -> Path:
         """The home of the account that TEST_SSH logs in to."""
         return ssh.remote_home(self.bed)
@@ -26,7 +36,9 @@ class BatchPool(Pool):
     def install(self) -> None:
         if self.bed.bare and self.bed.fault == "shared-gpu":
             raise BedError("shared-gpu is a fault in the GPU configuration, which --bare omits.")
-        ssh.install()
+        ssh.install(self.has_guarded_login)
+        if self.has_modules:
+            modules.install()
         apptainer_release.install()
         self.install_scheduler()
 
@@ -34,7 +46,9 @@ class BatchPool(Pool):
         bed = self.bed
         hosts.hide_other_tools(bed, bed.name)
         apptainer_release.offer(bed)
-        ssh.start(bed)
+        if self.has_modules:
+            modules.offer(bed)
+        ssh.start(bed, self.has_guarded_login)
         private = [] if self.shared_files else [bed.home.parent, self.remote_home]
         for host, cards in CARDS.items():
             hosts.add_host(bed, host, hide=private)

@@ -1,6 +1,7 @@
 #include "host.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -79,6 +80,20 @@ static int by_bus(const void *a, const void *b) {
     return ((const struct card *)a)->bus - ((const struct card *)b)->bus;
 }
 
+/* Leaves out the cards whose device files a control group denies, as the real driver does. */
+static void drop_denied(struct host *host) {
+    int kept = 0, saved_errno = errno;
+    char path[32];
+    if (access("/dev/nvidiactl", R_OK) == 0) {
+        for (int i = 0; i < host->count; i++) {
+            snprintf(path, sizeof path, "/dev/nvidia%d", host->cards[i].minor_number);
+            if (access(path, R_OK) == 0 || errno != EPERM) host->cards[kept++] = host->cards[i];
+        }
+        host->count = kept;
+    }
+    errno = saved_errno;
+}
+
 static void load(struct host *host) {
     char path[2048], inner[2400];
     memset(host, 0, offsetof(struct host, cards));
@@ -90,6 +105,7 @@ static void load(struct host *host) {
         if (entry->d_name[0] != '.') read_file(host, inner);
     }
     if (folder) closedir(folder);
+    drop_denied(host);
     qsort(host->cards, host->count, sizeof *host->cards, by_bus);
 }
 

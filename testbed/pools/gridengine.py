@@ -1,8 +1,9 @@
 """Grid Engine from Debian. It has no RSMAP, so a starter method tells jobs their GPUs."""
 
 from pathlib import Path
+from types import MappingProxyType
 
-from testbed import admin
+from testbed import admin, modules
 from testbed.batch import CARDS, CPUS, FAULTY_HOST, MEMORY_MIB, BatchPool
 from testbed.bed import Bed
 from testbed.install import apt
@@ -51,6 +52,8 @@ def edited(text: str, changes: dict[str, str]) -> str:
 
 
 class GridEngine(BatchPool):
+    sites = MappingProxyType({modules.SITE: modules.LINE})
+
     def __init__(self, bed: Bed, assign_gpus: bool = True) -> None:
         """Without `assign_gpus`, it is a site that only counts GPUs, and does so per slot."""
         super().__init__(bed)
