@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from gpulane.checks.doctor import cards
+from gpulane.checks.doctor.kernel_log import logged_faults
 from gpulane.checks.doctor.run import doctor
 from gpulane.diagnosis.survey import Survey
 from gpulane.gpu.nvml import InstalledCard
@@ -189,6 +191,32 @@ def test_without_a_bus_spare_device_files_hint_at_a_missing_card(node):
     node.has("T4")
     node.remove("sys")
     assert "2 cards have device files" in only(node.doctor(), "cards", "warn").message
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        *((f"{number}, pid=7", "reset") for number in (109, 110, 136, 143, 155, 156, 158)),
+        *((f"{number}, pid=7", None) for number in (31, 43, 63, 92, 94)),
+        ("149, NETIR_LINK_EVT  Fatal   XC0 i0 Link 00 (0x021405c6 0x00000000)", "NVLink"),
+        ("145, RLW_REMAP Nonfatal XC0 i0 Link 00 (0x00000004 0x00000001)", None),
+        ("154, GPU recovery action changed from 0x0 (None) to 0x1 (GPU Reset Required)", "reset"),
+        (
+            "154, GPU recovery action changed from 0x0 (None) to 0x2 (Node Reboot Required)",
+            "reboot",
+        ),
+        ("154, GPU recovery action changed from 0x1 (GPU Reset Required) to 0x0 (None)", None),
+    ],
+)
+def test_an_xid_gets_the_advice_of_nvidia_s_catalogue(text, advice):
+    faults = logged_faults(SimpleNamespace(kernel_log=[f"NVRM: Xid (PCI:0000:10:00): {text}"]))
+    assert [advice in fault.advice for fault in faults] == ([True] if advice else [])
+
+
+@pytest.mark.parametrize("earlier", [63, 109, 48])
+def test_no_earlier_xid_hides_that_a_card_has_left_the_bus(earlier):
+    log = [f"NVRM: Xid (PCI:0000:17:00): {earlier}, pid=7", XID_79]
+    assert [fault.line for fault in logged_faults(SimpleNamespace(kernel_log=log))] == [XID_79]
 
 
 def test_only_xids_that_blame_the_card_count(node):

@@ -2,7 +2,7 @@ import pytest
 
 from gpulane.errors import BadInput
 from gpulane.gpu.card import Gpu, GpuRequest, Host
-from gpulane.gpu.catalogue import cards
+from gpulane.gpu.catalogue import cards, from_label
 from gpulane.gpu.match import describe_gpus, describe_request, fitting, least_reported_mib, mismatch
 from gpulane.gpu.simulate import simulated_host
 
@@ -35,6 +35,22 @@ def test_mib_is_exact():
     assert least_reported_mib(GpuRequest()) is None
     assert fitting(GpuRequest(memory_mib=15360), HOST) == [T4, A100]
     assert fitting(GpuRequest(memory_mib=15361), HOST) == [A100]
+
+
+@pytest.mark.parametrize(
+    ("label", "most"),
+    [("t4", 15360), ("a30", 24576), ("a40", 46068), ("a100_80gb", 81920), ("2080ti", 11264)],
+)
+def test_a_label_fits_the_most_that_its_card_may_report(label, most):
+    for gpu in (from_label(label), Gpu(name=label)):
+        assert mismatch(GpuRequest(memory_mib=most), gpu, Host()) is None
+        assert mismatch(GpuRequest(memory_mib=most + 1), gpu, Host())
+
+
+def test_a_slice_fits_the_size_in_its_profile():
+    assert mismatch(box(18), from_label("1g.18gb"), Host()) is None
+    assert mismatch(box(19), from_label("1g.18gb"), Host())
+    assert mismatch(GpuRequest(memory_mib=18 * 1024), from_label("1g.18gb"), Host())
 
 
 def test_the_smallest_healthy_gpu_comes_first():

@@ -71,7 +71,7 @@ def count(name: str, value: Value, least: int = 1) -> int:
 
 def card_name(word: str) -> str | None:
     """A site's word as the name of a card in the catalogue, or None if it names none."""
-    spellings = (word, _CLOSED_GAP.sub("_", word)) if len(word) < 100 else ()
+    spellings = (_CLOSED_GAP.sub("_", word), word) if len(word) < 100 else ()
     return next((name for name in spellings if identify(name)), None)
 
 

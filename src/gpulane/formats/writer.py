@@ -11,6 +11,9 @@ from gpulane.formats.contract import ArraySyntax, NamedFormat
 from gpulane.formats.numbering import Numbering, counted
 from gpulane.formats.script import registry_name
 from gpulane.gpu.catalogue import identify
+from gpulane.gpu.families import family
+from gpulane.gpu.known_cards import SIZE_WORDS
+from gpulane.gpu.names import parse, respelt
 from gpulane.job.description import Description
 from gpulane.job.directives import Streams
 from gpulane.job.model import Job
@@ -75,6 +78,32 @@ class Writing:
             self.warn("data", "is written as inputs, so each task gets a copy of its own")
             self.job = replace(self.job, inputs=(*self.job.inputs, *self.job.data), data=())
 
+    def spell_out_families(self, *, by_capability: bool) -> None:
+        """Replace words such as volta, for a format that matches cards by the driver's names.
+
+        An architecture becomes its capabilities if the format can say those, and else its models.
+        """
+        gpus = self.job.gpus
+        kin = [family(model) for model in gpus.models]
+        if not any(kin):
+            return
+        given = ", ".join(gpus.models)
+        only = kin[0] if len(kin) == 1 else None
+        if any(one and not one.members for one in kin):
+            gpus = replace(gpus, models=())
+        elif by_capability and only and only.capabilities and not only.size_gb:
+            least, most = only.capabilities
+            least = max(least, gpus.min_capability or least)
+            most = min(most, gpus.max_capability or most)
+            gpus = replace(gpus, models=(), min_capability=least, max_capability=most)
+            self.warn("gpus.model", f"is written as the compute capabilities of {given}")
+        else:
+            pairs = zip(gpus.models, kin, strict=True)
+            names = (name for model, one in pairs for name in (one.names if one else [model]))
+            gpus = replace(gpus, models=tuple(dict.fromkeys(names)))
+            self.warn("gpus.model", f"is written as the models that {given} stands for")
+        self.job = replace(self.job, gpus=gpus)
+
     def respelt(self, key: str, given: str | None, written: str, reason: str) -> str:
         """Give `written` back, with a warning if it is not what the job said."""
         if given is not None and given != written:
@@ -94,12 +123,14 @@ def card_name_words(model: str) -> list[str]:
 
     A written file can't consult the catalogue, so it matches cards by these.
     """
-    words = re.findall(r"[A-Za-z0-9]+", model)
+    words = re.findall(r"[A-Za-z0-9]+", respelt(model))
     card = identify(model)
     if card is None:
         return words
     known = re.findall(r"[A-Za-z0-9]+", card.name)
     if [word.lower() for word in words] == [word.lower() for word in known[: len(words)]]:
         return words
-    has_size = re.search(rf"{card.size_gb} ?g", model, re.IGNORECASE)
-    return known if has_size else [word for word in known if word != f"{card.size_gb}GB"]
+    bare = [word for word in known if word != f"{card.size_gb}GB"]
+    if parse(model).size_word in SIZE_WORDS.get((" ".join(bare), card.size_gb), ()):
+        return [*bare, str(parse(model).size_word).upper()]
+    return known if parse(model).size_gb else bare

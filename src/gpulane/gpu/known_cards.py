@@ -1,7 +1,8 @@
 """The catalogue's data.
 
-Each entry is `model GB:MiB...`: for each size on the box, smallest first, what drivers commonly
-report. The reported figure moves by a few percent with the driver and with ECC.
+Each entry is `model GB:MiB...`: for each size on the box, what drivers commonly report. The first
+size is the one that a bare name stands for. Drivers before 510 leave out what they keep for
+themselves, so `MiB-MiB` gives their figure and that of newer ones, with ECC as it is by default.
 """
 
 # The driver's names for these go on freely after the model: A100-SXM4-40GB, H100 80GB HBM3.
@@ -9,19 +10,21 @@ DATA_CENTRE = {
     "3.0": "K520 4:4037",
     "3.5": "K20 5:4743, K20X 6:5700, K40 12:11441",
     "3.7": "K80 12:11441",
-    "5.0": "M10 8:8129",
-    "5.2": "M4 4:4038, M6 8:7613, M40 12:11448 24:22945, M60 8:7618",
-    "6.0": "P100 12:12198 16:16280",
-    "6.1": "P4 8:7611, P6 16:15360, P40 24:22919",
-    "7.0": "V100 16:16160 32:32510, V100S 32:32510",
-    "7.5": "T4 16:15109, T4G 16:15360",
-    "8.0": "A30 24:24258, A100 40:40536 80:81251, A800 40:40960 80:81251",
-    "8.6": "A2 16:15356, A10 24:22731, A10G 24:22731, A16 16:15356, A40 48:45634",
-    "8.9": "L2 24:23034, L4 24:23034, L20 48:46068, L40 48:46068, L40S 48:46068",
-    "9.0": "H20 96:97871 141:143771, H100 80:81559 94:95830, H200 141:143771, H800 80:81559, "
-    "GH200 96:97871 144:146831",
+    "5.0": "M10 8:8129-8192",
+    "5.2": "M4 4:4038, M6 8:7613, M40 12:11448-11520 24:22945-23040, M60 8:7618-7680",
+    "6.0": "P100 12:12198-12288 16:16280-16384",
+    "6.1": "P4 8:7611-7680, P6 16:15360, P40 24:22919-23040",
+    "7.0": "V100 16:16160-16384 32:32510-32768, V100S 32:32510-32768",
+    "7.5": "T4 16:15109-15360, T4G 16:15360",
+    "8.0": "A30 24:24258-24576, A100 40:40536-40960 80:81251-81920, "
+    "A800 40:40960 80:81251-81920, AX800 80:81920, PG506-230 96:98304, PG506-232 96:98304",
+    "8.6": "A2 16:15356, A10 24:22731-23028, A10G 24:22731-23028, A10M 24:23028, A16 16:15356, "
+    "A40 48:45634-46068",
+    "8.9": "L2 24:23034, L4 24:23034, L20 48:46068, L40 48:46068, L40G 24:23034, L40S 48:46068",
+    "9.0": "H20 96:97871 141:143771, H100 80:81559 94:95830, H200 141:143771, "
+    "H800 80:81559 94:95830, GH200 96:97871 144:146831",
     "10.0": "B200 180:183359, GB200 186:189471",
-    "10.3": "B300 288:275040, GB300 288:284208",
+    "10.3": "B300 288:275040, GB300 288:284208 252:256703",
     "12.1": "GB10 128:122570",
 }
 
@@ -51,7 +54,8 @@ DESKTOP = {
     "RTX 3050 6:6144 8:8192, RTX 3060 8:8192 12:12288, RTX 3060 Ti 8:8192, RTX 3070 8:8192, "
     "RTX 3070 Ti 8:8192, RTX 3080 10:10240 12:12288, RTX 3080 Ti 12:12288, RTX 3090 24:24576, "
     "RTX 3090 Ti 24:24564",
-    "8.9": "RTX 2000 Ada 16:16380, RTX 4000 Ada 20:20475, RTX 4000 SFF Ada 20:20475, "
+    "8.9": "RTX 2000 Ada 16:16380, RTX 2000E Ada 16:16380, RTX 4000 Ada 20:20475, "
+    "RTX 4000 SFF Ada 20:20475, "
     "RTX 4500 Ada 24:24570, RTX 5000 Ada 32:32760, RTX 5880 Ada 48:49140, RTX 6000 Ada 48:49140, "
     "RTX 4060 8:8188, RTX 4060 Ti 8:8188 16:16380, RTX 4070 12:12282, RTX 4070 SUPER 12:12282, "
     "RTX 4070 Ti 12:12282, RTX 4070 Ti SUPER 16:16376, RTX 4080 16:16376, "
@@ -59,17 +63,80 @@ DESKTOP = {
     "12.0": "RTX PRO 2000 16:16311, RTX PRO 4000 24:24467, RTX PRO 4500 32:32623, "
     "RTX PRO 5000 48:48935 72:73415, RTX PRO 6000 96:97887, RTX 5050 8:8151, RTX 5060 8:8151, "
     "RTX 5060 Ti 8:8151 16:16311, RTX 5070 12:12227, RTX 5070 Ti 16:16303, RTX 5080 16:16303, "
-    "RTX 5090 32:32607, RTX 5090 D 32:32607",
+    "RTX 5090 32:32607, RTX 5090 D 32:32607, RTX 5090 D v2 24:24455, "
+    "RTX PRO 4000 SFF 24:24467, RTX 6000D 84:85651",
 }
 
-# A letter after these tells only the cooler: Tesla K40m.
-COOLER_LETTERS = {"K20": "cms", "K20X": "m", "K40": "cdmst"}
+# Letters after these tell only the cooler or, of a virtual GPU, the board: K40m, GRID A100DX-80C.
+SUFFIXES = {
+    "K20": "c m s",
+    "K20X": "m",
+    "K40": "c d m s t",
+    "P100": "c x",
+    "V100": "d dx l x",
+    "RTX 6000": "p",
+    "RTX 8000": "p",
+    "A100": "d dx x",
+    "A800": "d dx",
+    "H20": "x",
+    "H100": "l xl xm xs",
+    "H200": "x",
+    "H800": "l xm",
+    "GH200": "l",
+    "B200": "x",
+    "B300": "x",
+}
+
+# Data-centre cards whose name is the same in each size.
+NAMED_WITHOUT_SIZE = ("GB300",)
+
+# Cards that the driver names by their board.
+BOARDS = {"pg509 210": "A100 SXM4 80GB"}
+
+# The capabilities of each architecture, least and most.
+ARCHITECTURES = {
+    "kepler": ((3, 0), (3, 7)),
+    "maxwell": ((5, 0), (5, 3)),
+    "pascal": ((6, 0), (6, 2)),
+    "volta": ((7, 0), (7, 2)),
+    "turing": ((7, 5), (7, 5)),
+    "ampere": ((8, 0), (8, 7)),
+    "ada": ((8, 9), (8, 9)),
+    "lovelace": ((8, 9), (8, 9)),
+    "adalovelace": ((8, 9), (8, 9)),
+    "hopper": ((9, 0), (9, 0)),
+    "blackwell": ((10, 0), (12, 1)),
+}
+
+# The desktop cards of each product line, as a pattern for the start of their names. `tesla` is
+# every data-centre card.
+PRODUCT_LINES = {
+    "geforce": r"GT|RTX \d0[5-9]0",
+    "quadro": r"[KMPT]\d|G[PV]100|RTX (A|PRO|\d(000|500|880))",
+    "titan": r"(GTX )?TITAN",
+    "gtx": r"GTX",
+    "rtx": r"(TITAN )?RTX",
+}
 
 # Words that stand for a size of GPU memory. The GH200's figures count its CPU's memory.
-SIZE_WORDS = {("H100", 94): ("nvl",), ("GH200", 96): ("120gb", "480gb")}
+SIZE_WORDS = {
+    ("H20", 141): ("3e",),
+    ("H100", 94): ("nvl",),
+    ("H800", 94): ("nvl",),
+    ("GH200", 96): ("120gb", "480gb"),
+}
 
 # What MIG slices report, by the GB in their profile.
 SLICE_MIB = {5: 4864, 6: 5952, 10: 9728, 12: 11008, 18: 16384, 20: 19968, 40: 40192, 80: 80384}
 
 # Sites' own GRES types.
-SITE_LABELS = {"p100l": "P100 16GB", "v100l": "V100 32GB", "h100nvl": "H100 NVL"}
+SITE_LABELS = {
+    "p100l": "P100 16GB",
+    "v100l": "V100 32GB",
+    "v100d": "V100 32GB",
+    "a100l": "A100 80GB",
+    "a100d": "A100 80GB",
+    "h100l": "H100 NVL",
+    "titanx": "GTX TITAN X",
+    "a6000ada": "RTX 6000 Ada",
+}

@@ -8,6 +8,7 @@ from functools import cache
 
 from gpulane.gpu.card import Gpu, GpuRequest, Host, Version, version_text
 from gpulane.gpu.catalogue import cards, identify, is_slice, model_matches
+from gpulane.gpu.names import parse
 
 # ECC and the driver keep up to 9% of the size on the box: CUDA gives a 16 GB T4 as 14,917 MiB.
 _LEAST_PERCENT_OF_BOX = 90
@@ -30,7 +31,7 @@ def mismatch(request: GpuRequest, gpu: Gpu, host: Host) -> str | None:
     if request.count > 1 and is_slice(gpu):
         return "it is a MIG slice, and a process can use only one of those"
     least = least_reported_mib(request)
-    if least and (memory := _memory_mib(gpu)) and memory < least:
+    if least and (memory := _memory_mib(gpu)) and memory < least and not _is_sold_as(request, gpu):
         return f"it has {memory:,} MiB of memory, less than {_memory_text(request)}"
     if (request.min_capability or request.max_capability) and (has := _capability(gpu)):
         if request.min_capability and has < request.min_capability:
@@ -82,12 +83,18 @@ def _box_sizes_mib() -> frozenset[int]:
     return frozenset(card.size_gb * 1024 for card in cards())
 
 
+def _is_sold_as(request: GpuRequest, gpu: Gpu) -> bool:
+    """Whether a MIG slice's profile names the size asked for: 1g.18gb reports only 16,384 MiB."""
+    size_mib = (parse(gpu.name).profile_gb or 0) * 1024
+    return request.memory_is_nominal and size_mib >= (request.memory_mib or 0)
+
+
 def _memory_mib(gpu: Gpu) -> int | None:
-    """The GPU's memory as reported, or else from the catalogue."""
+    """The GPU's memory as reported, or else the most that such a card reports."""
     if gpu.memory_mib:
         return gpu.memory_mib
     card = identify(gpu.name)
-    return card.memory_mib if card else None
+    return card.most_mib if card else None
 
 
 def _capability(gpu: Gpu) -> Version | None:

@@ -12,12 +12,30 @@ from gpulane.gpu import known_cards
 # These fragments are POSIX extended regular expressions too.
 GAP = "[^a-z0-9.]"
 BRANDS = f"((nvidia|tesla|geforce|quadro|grid|gpu){GAP}*)*"
-FILLER = "generation|blackwell|edition|mig|shared"
+FILLER = "generation|blackwell|edition|mig|shared|dc"
 FORMS = f"pcie|sxm[0-9]?|hbm[0-9]e?|server|workstation|max|q|{FILLER}"
-SIZE_UNIT = "(gi?b?|[acq])"  # the single letters are those of virtual GPUs: A10-24Q
-TRIMMINGS = f"{FORMS}|nvl|[0-9]+{SIZE_UNIT}"
+_VIRTUAL_UNIT = "[abcq]|cme"  # of virtual GPUs: A10-24Q, or on two of MIG's slices A100-2-10C
+SIZE_UNIT = f"(gi?b?|{_VIRTUAL_UNIT})"
+TRIMMINGS = f"{FORMS}|nvl|([1-7]{GAP})?[0-9]+{SIZE_UNIT}"
 
 _PROFILE = r"(?<![a-z0-9.])(?:\dc\.)?\dg\.(\d{1,4})gb\b"
+_ARCHITECTURE = "|".join(known_cards.ARCHITECTURES)
+# How labels differ from the driver's names, as patterns and their replacements.
+_RESPELLINGS = (
+    (r"(?<=\d)\.(?=\d+gb$)", " "),  # A100.80gb
+    (r"(?<=\dgb)\.(?=me|gfx)", "+"),  # mig-1g.10gb.me
+    (r"(?<=[ahpv][128]00)(?=\d{2,3}(g|$)|nvl|pci|sxm)|(?<=\dgb)(?=pci|sxm|hbm)", " "),  # h200nvl
+    (r"^(?:rtx)?[-_ ]?ada[-_ ]?(\d[05]00)$", r"RTX \1 Ada"),  # ada6000
+    (rf"^({_ARCHITECTURE})[-_ ]?(?=[a-z]+[-_ ]?\d)", ""),  # ampere_a100
+)
+
+
+class Size(Struct, frozen=True):
+    """One memory size of a model."""
+
+    gb: int  # on the box
+    mib: int  # as drivers commonly report it
+    most_mib: int  # as those report it that keep least for themselves
 
 
 class Model(Struct, frozen=True):
@@ -25,13 +43,13 @@ class Model(Struct, frozen=True):
 
     name: str
     capability: str
-    sizes: tuple[tuple[int, int], ...]  # GB on the box and MiB reported, smallest first
+    sizes: tuple[Size, ...]  # a bare name stands for the first
     data_centre: bool
 
     @property
     def needs_series(self) -> bool:
         """Whether its RTX or GTX tells it from another card, and so can't be left out."""
-        return not re.match(r"(RTX|GTX?) (?!\d000$|TITAN)", self.name)
+        return not re.match(r"(RTX|GTX?) (?!\d000D?$|TITAN)", self.name)
 
 
 class Name(Struct, frozen=True):
@@ -53,8 +71,19 @@ def words(text: str) -> list[str]:
 
 def respelt(label: str) -> str:
     """Rewrite a label that a site has made up, such as v100l or A100.80gb, in the usual words."""
-    spaced = re.sub(r"(?i)(?<=\d)\.(?=\d+gb$)", " ", label)
-    return known_cards.SITE_LABELS.get(label.lower(), spaced)
+    plain = _unbranded(label)
+    if known := known_cards.SITE_LABELS.get(plain.replace(" ", "")):
+        return known
+    if known := known_cards.BOARDS.get(plain):
+        return known
+    for pattern, replacement in _RESPELLINGS:
+        label = re.sub(pattern, replacement, label, flags=re.IGNORECASE | re.ASCII)
+    return label
+
+
+def _unbranded(text: str) -> str:
+    """The text's words, less the brands that lead them."""
+    return re.sub(f"^{BRANDS}", "", " ".join(words(text)))
 
 
 @cache
@@ -65,9 +94,9 @@ def models() -> dict[str, Model]:
         for capability, entries in table.items():
             for entry in entries.split(", "):
                 model = _model(entry, capability, table is known_cards.DATA_CENTRE)
-                parts = model.name.lower().split()
-                for letter in ["", *known_cards.COOLER_LETTERS.get(model.name, "")]:
-                    spellings["".join(parts) + letter] = model
+                parts = words(model.name)
+                for suffix in ["", *known_cards.SUFFIXES.get(model.name, "").split()]:
+                    spellings["".join(parts) + suffix] = model
                 if not model.needs_series:
                     spellings["".join(parts[1:])] = model
     return spellings
@@ -76,7 +105,7 @@ def models() -> dict[str, Model]:
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Name:
     """Split a name into its model, details and MIG profile. An unknown model keeps its words."""
-    plain = re.sub(f"^{BRANDS}", "", " ".join(words(respelt(text))))
+    plain = re.sub(rf" [1-7](?= \d+({_VIRTUAL_UNIT})$)", "", _unbranded(respelt(text)))
     profile = re.search(_PROFILE, plain)
     parts = plain[: profile.start() if profile else None].split()
     model, length = _find_model(parts)
@@ -92,8 +121,13 @@ def parse(text: str) -> Name:
 def _model(entry: str, capability: str, data_centre: bool) -> Model:
     """Read one entry of `known_cards`."""
     name = " ".join(part for part in entry.split() if ":" not in part)
-    pairs = (part.split(":") for part in entry.split() if ":" in part)
-    return Model(name, capability, tuple((int(gb), int(mib)) for gb, mib in pairs), data_centre)
+    # Before Ampere the desktop cards' figures are old drivers'. Newer ones report the whole size.
+    reports_all = not data_centre and float(capability) < 8
+    sizes = (
+        Size(int(gb), int(mib), int(gb) * 1024 if reports_all else int(most or mib))
+        for gb, mib, most in re.findall(r"(\d+):(\d+)-?(\d*)", entry)
+    )
+    return Model(name, capability, tuple(sizes), data_centre)
 
 
 def _find_model(parts: list[str]) -> tuple[Model | None, int]:
@@ -102,7 +136,8 @@ def _find_model(parts: list[str]) -> tuple[Model | None, int]:
     while length > 1 and re.fullmatch(TRIMMINGS, parts[length - 1]):
         length -= 1
     for count in range(min(length, 5), 0, -1):
-        model = models().get("".join(parts[:count]))
+        # NVIDIA puts the architecture inside one name: RTX PRO 4000 Blackwell SFF.
+        model = models().get("".join(word for word in parts[:count] if word != "blackwell"))
         if model and (count == length or (model.data_centre and "." not in "".join(parts))):
             return model, count
     return None, length
@@ -111,7 +146,7 @@ def _find_model(parts: list[str]) -> tuple[Model | None, int]:
 def _find_size(model: Model | None, details: tuple[str, ...]) -> tuple[str | None, int | None]:
     """The detail that gives the memory size, and that size in GB."""
     for word in details:
-        for gb, _ in model.sizes if model else ():
+        for gb in [size.gb for size in model.sizes] if model else ():
             if model and word in (str(gb), *known_cards.SIZE_WORDS.get((model.name, gb), ())):
                 return word, gb
         if size := re.fullmatch(rf"([1-9]\d{{0,3}}){SIZE_UNIT}", word):
