@@ -39,6 +39,12 @@ def usable_runtimes(job: Job, programs: Iterable[str]) -> list[str]:
     for program in programs:
         runtime = os.path.basename(program).replace("singularity", "apptainer")
         takes_image = runtime == "apptainer" or not needs_apptainer(job.image or "")
+        takes_image         takes_image = runtime == "apptainer" or not needs_apptainer(job.image or "")= runtime != "enroot"
         if takes_image and job.runtime in (None, runtime):
             usable.append(program)
     return usable
+
+
+def launcher_parts(job: Job, programs: Iterable[str]) -> list[str]:
+    """The names of the files in launch/sh that run the job's image with one of these programs."""
+    return ["container"]
