@@ -107,8 +107,11 @@ def prepare(
     """Fit the job to its target, check it, and choose the files that travel with it."""
     named = context.named(on)
     target = context.target(named.entry)
-    described = adapted(described, named.entry.scheduler, shares_files=target.shares_files)
-    described = checked(with_defaults(described, named.defaults), needs_command=not interactive)
+    if not interactive and (verbatim := target.verbatim(described, named.defaults)):
+        described = verbatim
+    else:
+        described = adapted(described, named.entry.scheduler, shares_files=target.shares_files)
+        described = checked(with_defaults(described, named.defaults), needs_command=not interactive)
     followed = described.job.after
     after = unfinished_dependencies(context, described, target)
     described = replace(described, job=replace(described.job, after=tuple(job.id for job in after)))

@@ -95,7 +95,11 @@ def checked(described: Description, *, needs_command: bool = True) -> Descriptio
         raise described.error(
             "command", "there is nothing to run", "Give a command, as in: gpulane run -- nvidia-smi"
         )
-    if needs_command and job.setup and not (job.command or job.commands):
+    if (
+        needs_command
+        and job.setup
+        and not (job.command or job.commands or job.is_written("command"))
+    ):
         raise described.error("setup", "setup needs a command to follow it")
     if job.tasks > limits.TASKS:
         key = "commands" if job.commands else "sweep"

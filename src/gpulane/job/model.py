@@ -28,6 +28,10 @@ class AsWritten(Struct, frozen=True, kw_only=True, omit_defaults=True):
     file_name: str
     # The job keys that those lines ask for. The target neither spells these nor judges them.
     keys: tuple[str, ...] = ()
+    # Where the file itself is sent and no launcher runs: its text, with the flags' lines in it,
+    # and the template of each of its commands, from which a retry makes one task's request.
+    text: str | None = None
+    templates: dict[str, str] = {}
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):

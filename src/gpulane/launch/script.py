@@ -68,7 +68,7 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
             yield "after"
         if run.job.as_written:
             yield "signals"
-    yield "container" if run.job.image else "bare"
+    yield from image.launcher_parts(run.job, site.runtimes) if run.job.image else ["bare"]
     if run.job.time_s and not run.interactive:
         yield "limit"
     if _finds_gpus(run.job, site):

@@ -112,5 +112,6 @@ class Site(Struct, frozen=True, kw_only=True):
     after: tuple[Predecessor, ...] = ()  # no task starts unless all these have succeeded
     umask: int | None = None
     forwarded: tuple[str, ...] = ()  # the node's variables that a container gets too
-    runtimes: tuple[str, ...] = ("apptainer", "singularity", "podman", "docker")  # or their paths
+    # Those to look for, best first. Each may be a path.
+    runtimes: tuple[str, ...] = ("apptainer", "singularity", "enroot", "podman", "docker")
     simulated: bool = False

@@ -23,6 +23,8 @@ from gpulane.store.stored import Handle, Progress, StoredJob, TargetEntry
 from gpulane.targets.settings import TargetSettings
 
 if TYPE_CHECKING:
+    from gpulane.config.value import Value
+    from gpulane.job.description import Description
     from gpulane.store.tree import Tree
     from gpulane.targets.files.disk import Disk
 
@@ -157,6 +159,13 @@ class Target(ABC, Generic[H, R]):
         """What this site needs that the settings and the `defaults` for its jobs lack.
 
         It must queue nothing. None says that this scheduler offers no way to find out.
+        """
+        return None
+
+    def verbatim(self, described: Description, defaults: Mapping[str, Value]) -> Description | None:
+        """The job of a native file that the scheduler can be sent as it is, with no launcher.
+
+        It has the target's `defaults` in it. None has the job adapted in the usual way.
         """
         return None
 

@@ -193,7 +193,7 @@ def _card(told: str | None, values: dict[str, str]) -> Gpu:
     known = identify(name, memory)
     return Gpu(
         name=name,
-        memory_mib=memory or (known.memory_mib if known else None),
+        memory_mib=memory or (known.most_mib if known else None),
         capability=f"{capability:.1f}" if 1 <= capability < 30 else from_label(name).capability,
     )
 
