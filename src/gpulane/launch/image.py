@@ -39,7 +39,7 @@ def usable_runtimes(job: Job, programs: Iterable[str]) -> list[str]:
     for program in programs:
         runtime = os.path.basename(program).replace("singularity", "apptainer")
         takes_image = runtime == "apptainer" or not needs_apptainer(job.image or "")
-        takes_image         takes_image = runtime == "apptainer" or not needs_apptainer(job.image or "")= runtime != "enroot"
+        takes_image = takes_image and runtime != "enroot"
         if takes_image and job.runtime in (None, runtime):
             usable.append(program)
     return usable
