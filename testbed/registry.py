@@ -24,12 +24,13 @@ def install() -> Path:
     return cached(f"{archive.parent.name}-registry", lambda folder: _publish(folder, archive))
 
 
-def start(bed: Bed) -> None:
+def start(bed: Bed, host: str | None = None) -> None:
+    name = f"registry-{host}" if host else "registry"
     serve = [sys.executable, "-Bum", "testbed.registry", str(install())]
-    bed.daemon("registry", serve, {"PYTHONPATH": str(REPOSITORY)})
+    bed.daemon(name, serve, {"PYTHONPATH": str(REPOSITORY)}, host)
     plain_http = f'[[registry]]\nlocation = "{ADDRESS}:{PORT}"\ninsecure = true\n'
     bed.write("/etc/containers/registries.conf", plain_http)
-    bed.wait_for("the registry", lambda: "serving" in bed.log("registry").read_text())
+    bed.wait_for("the registry", lambda: "serving" in bed.log(name).read_text())
     bed.env["TEST_REGISTRY_IMAGE"] = f"docker://{ADDRESS}:{PORT}/{NAME}:{TAG}"
 
 

@@ -11,6 +11,7 @@ from testbed.batch import CARDS, FAULTY_HOST, BatchPool
 from testbed.bed import Bed
 from testbed.errors import BedError
 from testbed.install import apt
+from testbed.pools.slurm import pyxis
 from testbed.pools.slurm.sites import BARE, PLAIN, SECOND_CLUSTER, SITES, Site
 
 CLUSTER = "testbed"
@@ -82,6 +83,10 @@ class Slurm(BatchPool):
         if self._site.confines and not DEVICES.is_dir():
             raise BedError(f"this site confines devices with cgroups v1, and {DEVICES} is missing.")
         apt("slurmctld", "slurmd", "slurm-client", "munge")
+        if self._site.has_pyxis:
+            if self._suite:
+                raise BedError("the stand-in for Pyxis is built for Debian 12's own Slurm.")
+            pyxis.install()
         if self._has_accounts:
             apt("mariadb-server-core", "mariadb-client-core")
         if self._suite:
@@ -101,6 +106,8 @@ class Slurm(BatchPool):
             slurm_release.offer(bed, self._release)
         if self._has_accounts:
             self._start_accounts()
+        if site.has_pyxis:
+            pyxis.offer(bed)
         self.start_controller()
         if site.has_second_cluster:
             bed.admin("mount -t tmpfs -o mode=755 tmpfs /etc/slurm", host=SECOND_HOST)

@@ -20,6 +20,7 @@ class Site:
     refused_options: tuple[str, ...] = ()
     has_accounts: bool = False
     has_second_cluster: bool = False
+    has_pyxis: bool = False
     confines: bool = False
 
 
@@ -80,6 +81,10 @@ SITES = {
         + "NodeName=gpu1 Name=mps Count=200\nNodeName=gpu2 Name=shard Count=8\n",
     ),
     modules.SITE: Site(modules.LINE),
+    "pyxis": Site(
+        "There is no Apptainer. Stand-ins for Pyxis and enroot serve --container-image.",
+        has_pyxis=True,
+    ),
     "strict": Site(
         "A job must name its account, time limit and GPU type. Devices are confined, Apptainer is "
         "a module, and TEST_SSH asks for a one-time code and starts tcsh with a banner.",
