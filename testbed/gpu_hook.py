@@ -32,7 +32,7 @@ def _described(wanted: str) -> str:
     for device in devices:
         if driver.restrict(host, [device]) == driver.restrict(host, []):
             sys.exit(f"nvidia-container-cli: device error: {device}: unknown device")
-    return driver.restrict(host, devices)
+    return host if devices and Path("/dev/dxg").exists() else driver.restrict(host, devices)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What the three container pools have in common: one host with four GPUs, and one runtime."""
 
 from abc import abstractmethod
+from types import MappingProxyType
 
 from testbed import hosts, image, registry
 from testbed.bed import Bed
@@ -8,6 +9,10 @@ from testbed.errors import BedError
 from testbed.pool import Pool
 
 CARDS = ["T4"] * 4
+ONE_DEVICE = "one-gpu-device"
+ENGINE_SITES = MappingProxyType(
+    {ONE_DEVICE: "As under WSL, /dev/dxg serves all cards, so a container gets all or none."}
+)
 IMPORT_OPTIONS = [f"--change=ENV PATH={image.PATH}", '--change=CMD ["/bin/sh"]']
 
 
@@ -26,6 +31,8 @@ class RuntimePool(Pool):
         bed.env["GPULANE_TARGET"] = "local"
         hosts.hide_other_tools(bed, bed.name)
         self.description = hosts.add_gpus(bed, self.hostname, CARDS, bed.fault)
+        if bed.site == ONE_DEVICE:
+            bed.admin("rm /dev/nvidia*; mknod -m 666 /dev/dxg c 10 127")
         registry.start(bed)
         self.start_runtime()
 

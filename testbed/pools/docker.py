@@ -6,7 +6,7 @@ import sys
 from testbed import image
 from testbed.bed import REPOSITORY, Bed
 from testbed.install import apt
-from testbed.runtime import IMPORT_OPTIONS, RuntimePool
+from testbed.runtime import ENGINE_SITES, IMPORT_OPTIONS, RuntimePool
 
 HOOK = "/usr/bin/nvidia-container-runtime-hook"
 
@@ -23,6 +23,7 @@ def start_daemon(bed: Bed, host: str | None = None) -> None:
 
 class Docker(RuntimePool):
     cgroups = True
+    sites = ENGINE_SITES
 
     def install_runtime(self) -> None:
         apt("docker.io")

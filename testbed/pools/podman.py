@@ -6,7 +6,14 @@ from pathlib import Path
 from testbed import driver, hosts, image
 from testbed.errors import BedError
 from testbed.install import apt
-from testbed.runtime import CARDS, IMPORT_OPTIONS, RuntimePool, allow_user_namespaces
+from testbed.runtime import (
+    CARDS,
+    ENGINE_SITES,
+    IMPORT_OPTIONS,
+    ONE_DEVICE,
+    RuntimePool,
+    allow_user_namespaces,
+)
 
 SETTINGS = """\
 [containers]
@@ -24,6 +31,7 @@ def _mount(source: Path, target: Path) -> dict[str, object]:
 
 class Podman(RuntimePool):
     cgroups = True
+    sites = ENGINE_SITES
 
     def install_runtime(self) -> None:
         apt("podman", "uidmap", "catatonit")
@@ -51,6 +59,8 @@ class Podman(RuntimePool):
         for index, uuid in enumerate(driver.uuids(self.hostname, len(CARDS))):
             if (files / f"gpu{index}").exists():
                 names |= {str(index): [index], uuid: [index], "all": [*names["all"], index]}
+        if self.bed.site == ONE_DEVICE:
+            names = {"all": names["all"]}
         devices = [
             {"name": name, "containerEdits": self._card_edits(files, indices)}
             for name, indices in names.items()
@@ -66,10 +76,10 @@ class Podman(RuntimePool):
         }
         self.bed.write("/etc/cdi/nvidia.json", json.dumps(spec, indent=1))
 
-    @staticmethod
-    def _card_edits(files: Path, indices: list[int]) -> dict[str, object]:
+    def _card_edits(self, files: Path, indices: list[int]) -> dict[str, object]:
+        nodes = ["dxg"] if self.bed.site == ONE_DEVICE else [f"nvidia{i}" for i in indices]
         return {
-            "deviceNodes": [{"path": f"/dev/nvidia{index}"} for index in indices],
+            "deviceNodes": [{"path": f"/dev/{node}"} for node in nodes],
             "mounts": [_mount(files / f"gpu{i}", hosts.DESCRIPTION / f"gpu{i}") for i in indices],
         }
 

@@ -80,22 +80,16 @@ def enter(
     *,
     is_writable: bool,
     as_root: bool,
+    is_temporary: bool = False,
 ) -> None:
-    """Move this process into a container. What it writes to the image ends with it."""
+    """Move this process into a container. What is written to a temporary one ends with it."""
     uid, gid = os.getuid(), os.getgid()
     linux.unshare(linux.NEW_USER | linux.NEW_MOUNT)
     Path("/proc/self/setgroups").write_text("deny")
     Path("/proc/self/uid_map").write_text(f"{0 if as_root else uid} {uid} 1")
     Path("/proc/self/gid_map").write_text(f"{0 if as_root else gid} {gid} 1")
-    layers = DATA / ".layers"
-    layers.mkdir(exist_ok=True)
-    linux.mount("tmpfs", layers, "tmpfs")
-    upper, work, root = layers / "upper", layers / "work", layers / "root"
-    for folder in (upper, work, root):
-        folder.mkdir()
-    linux.mount(
-        "overlay", root, "overlay", data=f"lowerdir={image},upperdir={upper},workdir={work}"
-    )
+    root = _under_layer(image) if is_temporary else image
+    linux.bind(root, root)
     linux.mount("tmpfs", root / "tmp", "tmpfs")
     for mount in [*((path, path, ()) for path in SYSTEM_MOUNTS), *_driver(variables), *mounts]:
         _bind(root, *mount)
@@ -104,6 +98,18 @@ def enter(
     linux.change_root(root)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these.
         signal.signal(number, signal.SIG_DFL)
+
+
+def _under_layer(image: Path) -> Path:
+    layers = DATA / ".layers"
+    layers.mkdir(exist_ok=True)
+    linux.mount("tmpfs", layers, "tmpfs")
+    upper, work, root = layers / "upper", layers / "work", layers / "root"
+    for folder in (upper, work, root):
+        folder.mkdir()
+    folders = f"lowerdir={image},upperdir={upper},workdir={work}"
+    linux.mount("overlay", root, "overlay", data=folders)
+    return root
 
 
 def _driver(variables: Mapping[str, str]) -> list[Mount]:

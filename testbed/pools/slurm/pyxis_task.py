@@ -26,7 +26,14 @@ def main() -> None:
     if "SLURM_STEP_ID" not in job:
         mounts.append((options.command[0], options.command[0], ["ro"]))  # The batch script.
     variables = job | image | {name: job[name] for name in kept if name in job}
-    enroot.enter(root, mounts, variables, is_writable=options.writable, as_root=options.remap_root)
+    enroot.enter(
+        root,
+        mounts,
+        variables,
+        is_writable=options.writable,
+        as_root=options.remap_root,
+        is_temporary=True,
+    )
     try:
         os.chdir(options.container_workdir)
     except OSError as error:

@@ -15,6 +15,9 @@ from gpulane.diagnosis.report import Check
 from gpulane.diagnosis.survey import Survey
 from gpulane.gpu import symptoms
 
+_WSL_DEVICE = "/dev/dxg"
+_UNFILTERED = ". Each container gets every card, and a task's CUDA_VISIBLE_DEVICES names its own"
+
 
 class _DockerInfo(Struct, rename="pascal"):
     """The fields of `docker info` that matter here."""
@@ -24,6 +27,7 @@ class _DockerInfo(Struct, rename="pascal"):
     cgroup_driver: str = ""
     security_options: list[str] | None = None
     docker_root_dir: str = ""
+    operating_system: str = ""
 
 
 def runtimes(node: Node, survey: Survey) -> Iterator[Check]:
@@ -47,6 +51,9 @@ def _docker(node: Node) -> Check:
         reason = last_words("\n".join(info.server_errors or [reply.errors]))
         return skipped("docker", f"This user can't use Docker: {reason}")
     name = f"Docker {info.server_version}"
+    is_wsl = node.has(_WSL_DEVICE)
+    if is_wsl and info.operating_system == "Docker Desktop":  # It has a toolkit of its own.
+        return passed("docker", f"{name} gets GPUs through Docker Desktop{_UNFILTERED}")
     hook = node.program("nvidia-container-runtime-hook", "nvidia-container-toolkit")
     has_cdi = bool(_cdi_files(node))
     if info.docker_root_dir.startswith("/var/snap/") and not has_cdi:
@@ -56,7 +63,7 @@ def _docker(node: Node) -> Check:
         return failed("docker", evidence, symptoms.NO_TOOLKIT)
     if hook and (problem := _docker_cgroups(node, info)):
         return problem
-    return passed("docker", f"{name} gets GPUs through {hook or 'CDI'}")
+    return passed("docker", f"{name} gets GPUs through {hook or 'CDI'}{_UNFILTERED * is_wsl}")
 
 
 def _docker_cgroups(node: Node, info: _DockerInfo) -> Check | None:
@@ -68,7 +75,8 @@ def _docker_cgroups(node: Node, info: _DockerInfo) -> Check | None:
         evidence = f"With no-cgroups = {has}, a {daemon} daemon's containers can't use the GPUs"
         fix = f"Set no-cgroups = {needs} in {TOOLKIT_SETTINGS}, and restart Docker."
         return failed("docker", evidence, fix)
-    is_safe = node.toolkit_setting("mode") == "cdi" or node.glob("/dev/char/195:*")
+    has_links = node.glob("/dev/char/195:*") or node.has(_WSL_DEVICE)  # WSL needs none
+    is_safe = node.toolkit_setting("mode") == "cdi" or has_links
     if info.cgroup_driver == "systemd" and not (is_safe or is_rootless):
         evidence = (
             "Docker's cgroup driver is systemd and /dev/char has no links to the cards, so a "
@@ -101,7 +109,9 @@ def _podman(node: Node, survey: Survey) -> Check:
     if is_enforcing and node.read("/sys/fs/selinux/booleans/container_use_devices")[:1] == "0":
         evidence = "SELinux keeps devices from containers, unless they run with label=disable"
         return warned("podman", evidence, "Run setsebool -P container_use_devices on.")
-    return passed("podman", f"Podman gets GPUs through {files[0]}")
+    names_cards = re.search(r"""name["' ]*:["' ]*([0-9]|GPU-|MIG-)""", text)
+    remark = "" if names_cards and not node.has(_WSL_DEVICE) else _UNFILTERED
+    return passed("podman", f"Podman gets GPUs through {files[0]}{remark}")
 
 
 def _apptainer(node: Node, program: str) -> Check:

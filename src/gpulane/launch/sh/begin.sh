@@ -1,5 +1,7 @@
 # The first and last steps of a launcher that runs a unit or a shell.
 
+_gl_last_step='' # a function that clears up after one of the other parts
+
 # Arguments: the launcher's own.
 _gl_begin() {
     gpulane_unit=${1-} gpulane_restarts=0 gpulane_is_node_share=''
@@ -11,5 +13,6 @@ _gl_begin() {
 # Closes the logs and the record first, as the hook may wait for their readers to end.
 _gl_leave() {
     exec 3>&- 4>&- 8>&-
+    $_gl_last_step
     on_exit "$1"
 }

@@ -1,4 +1,5 @@
 # The command runs in a container, which gets the task's GPUs and variables and no others.
+# Apptainer is run from here, and the other runtimes from engine.sh and enroot.sh.
 
 # Gives the task a variable, which is kept aside until the container starts. Arguments: NAME VALUE.
 _gl_set() {
@@ -6,35 +7,35 @@ _gl_set() {
     eval "_gl_value_$1=\$2"
 }
 
-# Chooses the first runtime that works here, or sets gpulane_problem.
+# Chooses the first runtime that works here, or sets gpulane_problem. Apptainer as a module comes
+# after those on PATH, but before a Podman that is not set up for this task.
 _gl_find_runtime() {
     [ -z "${_gl_runtime-}" ] || return 0
-    for _gl_program in $_gl_runtimes; do
+    _gl_refusal='' _gl_last_resort='' _gl_module_settings='' _gl_first_choice=''
+    # Only enroot reads the variables and the entrypoint of an image in its own format.
+    case " $_gl_runtimes " in *' enroot '*) ! _gl_is_squashfs || _gl_first_choice=enroot ;; esac
+    for _gl_program in $_gl_first_choice $_gl_runtimes; do
         command -v "$_gl_program" >/dev/null || continue
         _gl_runtime=${_gl_program##*/}
         case $_gl_runtime in
-            docker) _gl_try_docker || continue ;;
-            # Rootless Podman leaves a helper running. Started here, it isn't the task's.
-            podman) podman image exists -- "$_gl_name" >/dev/null 2>&1 </dev/null ;;
+            docker | podman | enroot) "_gl_try_$_gl_runtime" || continue ;;
         esac
-        _gl_refusal=''
         return 0
     done
-    _gl_runtime=''
-    gpulane_problem=${_gl_refusal:-"no container runtime for $gpulane_image is installed on $(uname -n)"}
+    case $_gl_runtimes in *apptainer*) ! _gl_try_modules || return 0 ;; esac
+    _gl_program=$_gl_last_resort _gl_runtime=${_gl_last_resort##*/}
+    [ -z "$_gl_runtime" ] || return 0
+    gpulane_problem="no container runtime for $gpulane_image is installed on $(uname -n)"
+    gpulane_problem=${_gl_refusal:-$gpulane_problem}
 }
 
-_gl_try_docker() {
-    # Podman, when it is installed under this name, accepts --gpus and ignores it.
-    case $(docker --version 2>&1) in *[Pp]odman*) _gl_runtime=podman; return 0 ;; esac
-    _gl_security=$(docker info --format '{{.ServerVersion}} {{.SecurityOptions}}' 2>&1) &&
-        case $_gl_security in *[0-9].[0-9]*' ['*) return 0 ;; esac
-    _gl_refusal="Docker can't be used: $_gl_security"
-    return 1
+_gl_is_squashfs() {
+    [ -f "$gpulane_image" ] && [ "$(head -c 4 "$gpulane_image" 2>/dev/null | tr -d '\000')" = hsqs ]
 }
 
-# Prints a mount as the runtimes read it: one line of CSV.
+# Prints a mount as the runtime reads it: one line of CSV, or of an fstab for enroot.
 _gl_bind() {
+    [ "$_gl_runtime" != enroot ] || { "_gl_bind_$_gl_runtime" "$@"; return; }
     printf 'type=bind,"source=%s","destination=%s"%s' "$(_gl_csv "$1")" "$(_gl_csv "$2")" "$3"
 }
 
@@ -54,19 +55,16 @@ _gl_exec() {
     _gl_find_runtime
     [ -z "$gpulane_problem" ] || gpulane_fail "$gpulane_problem"
     _gl_task_environment
-    if [ -z "$_gl_hand_over" ]; then
-        _gl_devices=${CUDA_VISIBLE_DEVICES-} _gl_uuids=${CUDA_VISIBLE_DEVICES-}
-    fi
-    _gl_set CUDA_DEVICE_ORDER PCI_BUS_ID
+    _gl_gpu_environment
     # CUDA loads this module on first use, which it can't do from inside a container.
     [ -z "$_gl_real_gpus" ] || [ -e /dev/nvidia-uvm ] || nvidia-modprobe -u -c 0 2>/dev/null
-    _gl_argument_count=$#
+    _gl_argument_count=$# _gl_mount_count=0
+    _gl_mounts
     case $_gl_runtime in
+        enroot) "_gl_exec_$_gl_runtime" "$@" ;;
         docker | podman) set -- "$_gl_name" "$@" ;;
         *) set -- "$gpulane_image" "$@" ;;
     esac
-    _gl_mount_count=0
-    _gl_mounts
     while [ "$_gl_mount_count" -gt 0 ]; do
         eval "set -- --mount \"\$_gl_mount_$_gl_mount_count\" \"\$@\""
         _gl_mount_count=$((_gl_mount_count - 1))
@@ -82,10 +80,46 @@ _gl_exec_shell() {
     _gl_exec sh -c 'exec "$(command -v bash || echo sh)" -c "$1" gpulane' sh "$1"
 }
 
-_gl_exec_apptainer() {
-    if [ -n "$_gl_hand_over" ] || [ -n "${CUDA_VISIBLE_DEVICES+set}" ]; then
+# Gives the task CUDA's variables, for a container that numbers the cards as its host does.
+_gl_gpu_environment() {
+    if [ -n "$_gl_hand_over" ]; then
+        _gl_set CUDA_DEVICE_ORDER PCI_BUS_ID
         _gl_set CUDA_VISIBLE_DEVICES "$_gl_devices"
+        return 0
     fi
+    for _gl_variable in VISIBLE_DEVICES DEVICE_ORDER MPS_ACTIVE_THREAD_PERCENTAGE \
+        MPS_PINNED_DEVICE_MEM_LIMIT MPS_PIPE_DIRECTORY; do
+        eval "[ -z \"\${CUDA_$_gl_variable+set}\" ] ||
+            _gl_set CUDA_$_gl_variable \"\$CUDA_$_gl_variable\""
+    done
+    _gl_find_given_gpus
+}
+
+# Sets _gl_devices and _gl_uuids to the cards that the command would see outside a container. A
+# runtime's daemon needs their UUIDs, since it may not number the cards as a confined job does.
+_gl_find_given_gpus() {
+    _gl_devices='' _gl_uuids='' _gl_listed=''
+    if [ -n "${CUDA_VISIBLE_DEVICES-all}" ] && [ -n "$_gl_real_gpus" ]; then
+        set -- nvidia-smi --query-gpu=index,uuid --format=csv,noheader
+        ! command -v timeout >/dev/null || set -- timeout -s KILL 60 "$@"
+        _gl_listed=$("$@" 2>/dev/null </dev/null 8>&- | grep '^[0-9]*, GPU-')
+    fi
+    _gl_offer=${CUDA_VISIBLE_DEVICES-$(printf '%s\n' "$_gl_listed" | cut -d, -f1)}
+    for _gl_device in $(printf %s "$_gl_offer" | tr , ' '); do
+        case $_gl_device in
+            GPU-* | MIG-*) _gl_uuid=$_gl_device ;;
+            *[!0-9]*) break ;; # as CUDA does
+            *) _gl_uuid=$(printf '%s\n' "$_gl_listed" | sed -n "s/^$_gl_device, //p") ;;
+        esac
+        _gl_devices=${_gl_devices:+$_gl_devices,}$_gl_device
+        _gl_uuids=${_gl_uuids:+$_gl_uuids,}${_gl_uuid:-$_gl_device}
+    done
+    [ -n "$_gl_devices" ] || [ -e /dev/nvidiactl ] || _gl_real_gpus=''
+}
+
+_gl_exec_apptainer() {
+    # What its module sets is for Apptainer itself: --cleanenv keeps that from the command.
+    eval "$_gl_module_settings"
     # Not --env, which splits values at commas and shows them in the process list.
     _gl_prefix=$(printf %s "$_gl_runtime" | tr '[:lower:]' '[:upper:]')ENV
     for _gl_variable in $_gl_names; do
@@ -96,66 +130,6 @@ _gl_exec_apptainer() {
     set -- --cleanenv --no-eval --pwd "$PWD" "$@"
     [ "$_gl_argument_count" -gt 0 ] || exec "$_gl_program" --quiet run "$@"
     exec "$_gl_program" --quiet exec "$@"
-}
-
-# For Docker and Podman. Each step puts its options before the arguments.
-_gl_exec_engine() {
-    if [ -z "$_gl_real_gpus" ] || [ -z "$_gl_uuids$_gl_devices" ]; then
-        # CUDA images ask for all GPUs, and NVIDIA's runtime would oblige.
-        _gl_set NVIDIA_VISIBLE_DEVICES void
-        _gl_set CUDA_VISIBLE_DEVICES "$_gl_devices"
-    else
-        [ "$_gl_runtime" = docker ] || _gl_set NVIDIA_VISIBLE_DEVICES void
-        _gl_inside='' _gl_number=0
-        for _gl_gpu in $(printf %s "${_gl_uuids:-$_gl_devices}" | tr , ' '); do
-            _gl_inside=${_gl_inside:+$_gl_inside,}$_gl_number _gl_number=$((_gl_number + 1))
-            [ "$_gl_runtime" = docker ] || set -- --device "nvidia.com/gpu=$(_gl_cdi_name)" "$@"
-        done
-        [ "$_gl_runtime" = podman ] || set -- --gpus "\"device=${_gl_uuids:-$_gl_devices}\"" "$@"
-        _gl_set CUDA_VISIBLE_DEVICES "$_gl_inside"
-    fi
-    for _gl_variable in $_gl_names; do
-        _gl_value=''
-        eval "_gl_value=\$_gl_value_$_gl_variable"
-        # A bare name keeps the value out of the process list, but these would steer the client.
-        case $_gl_variable in
-            PATH | HOME | TMPDIR | LD_* | XDG_* | CONTAINERS_*CONF* | CONTAINER_HOST | \
-                CONTAINER_CONNECTION | CONTAINER_SSHKEY | DOCKER_API_VERSION | DOCKER_CERT_PATH | \
-                DOCKER_CONFIG | DOCKER_CONTENT_TRUST | DOCKER_CONTEXT | DOCKER_DEFAULT_PLATFORM | \
-                DOCKER_HOST | DOCKER_TLS | DOCKER_TLS_VERIFY)
-                set -- --env "$_gl_variable=$_gl_value" "$@" ;;
-            *)
-                export "$_gl_variable=$_gl_value"
-                set -- --env "$_gl_variable" "$@" ;;
-        esac
-    done
-    case $_gl_runtime:$(id -u):${_gl_security-} in
-        *:0:* | docker:*rootless*) set -- --user 0:0 "$@" ;;
-        podman:*) set -- --userns keep-id --user "$(id -u):$(id -g)" "$@" ;;
-        *)
-            # The image has no account with this id, and libraries want a name and a home.
-            set -- --user "$(id -u):$(id -g)" --env "USER=$(id -un)" --env HOME=/tmp "$@"
-            for _gl_group in $(id -G); do set -- --group-add "$_gl_group" "$@"; done ;;
-    esac
-    case $_gl_runtime in
-        docker) set -- --init "$@" ;;
-        *) set -- --security-opt label=disable "$@" ;;
-    esac
-    [ "$_gl_argument_count" -eq 0 ] || set -- --entrypoint= "$@"
-    [ -z "$gpulane_is_interactive" ] || set -- --interactive "$@"
-    [ -z "$gpulane_is_interactive" ] || [ ! -t 0 ] || set -- --tty "$@"
-    [ "$_gl_nodes" -eq 1 ] || set -- --network host "$@"
-    exec "$_gl_program" run --rm --name "gpulane-$_gl_tree" --shm-size "${_gl_shared_mib}m" \
-        --workdir "$PWD" "$@"
-}
-
-# Prints the current card's name for Podman. CDI files from older toolkits name cards by index alone.
-_gl_cdi_name() {
-    if grep -rqsF -e "$_gl_gpu" /etc/cdi /var/run/cdi; then
-        printf %s "$_gl_gpu"
-    else
-        printf %s "$_gl_devices" | cut -d, -f"$_gl_number"
-    fi
 }
 
 # Removes the container of a task that didn't end well, since one outlives a client that was killed.
