@@ -71,9 +71,10 @@ def test_an_sbatch_file_in_an_image_sees_the_gpus_that_slurm_left_it(user, image
     jobs = []
     for request in requests:
         user.write("job.sbatch", f"#!/bin/sh\n#SBATCH {request}\npython3 sees.py\n")
-        jobs.append(user.submit("job.sbatch", *image))
+        jobs.append(user.submit("job.sbatch", *image, env={"BASH_FUNC_module%%": "() { :; }"}))
     assert output(user, jobs[0]).split() == driver.uuids("gpu2", 1)
     assert output(user, jobs[1]).split() == driver.uuids("gpu1", 2)
+    assert user.gpulane("logs", jobs[0]).stderr == ""
 
 
 LOADS = f'prepend_path("PATH", "{modules.PROGRAMS}")\nsetenv("APPTAINERENV_FROM", "%s")\n'

@@ -3,6 +3,7 @@
 
 # Gives the task a variable, which is kept aside until the container starts. Arguments: NAME VALUE.
 _gl_set() {
+    case $1 in *[!A-Za-z0-9_]*) return 0 ;; esac # one of bash's exported functions, such as `module`
     _gl_names="$_gl_names $1"
     eval "_gl_value_$1=\$2"
 }
@@ -123,6 +124,8 @@ _gl_exec_apptainer() {
     # Not --env, which splits values at commas and shows them in the process list.
     _gl_prefix=$(printf %s "$_gl_runtime" | tr '[:lower:]' '[:upper:]')ENV
     for _gl_variable in $_gl_names; do
+        # Apptainer keeps the home folder by itself, and warns if it is told to.
+        [ "$_gl_variable=${_gl_value_HOME-}" != "HOME=${HOME-}" ] || continue
         eval "export ${_gl_prefix}_$_gl_variable=\"\$_gl_value_$_gl_variable\""
     done
     export NVIDIA_VISIBLE_DEVICES="${_gl_uuids:-void}"

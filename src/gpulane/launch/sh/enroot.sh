@@ -32,7 +32,8 @@ _gl_exec_enroot() {
         gpulane_fail "$_gl_scratch can't be written to"
     # A login shell would put the image's /etc/profile over its PATH.
     export ENROOT_LOGIN_SHELL=no
-    exec enroot start --rw --conf "$_gl_scratch/conf" --rc "$_gl_scratch/rc" "$_gl_container" "$@"
+    set -- start --rw --conf "$_gl_scratch/conf" --rc "$_gl_scratch/rc" "$_gl_container" "$@"
+    exec env ${_gl_unignore:+"$_gl_unignore"} enroot "$@"
 }
 
 _gl_create_container() {
