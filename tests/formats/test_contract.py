@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gpulane.client.formats import format_named, installed_formats
 from gpulane.config.text import decode
 from gpulane.formats import batch_script, conversion, script
-from gpulane.formats.adaptation import for_target
+from gpulane.formats.adaptation import TargetTraits, for_target
 from gpulane.formats.contract import Format, NamedFormat
 from gpulane.formats.detection import read_any
 from gpulane.formats.surroundings import HOSTS, Surroundings
@@ -48,7 +48,7 @@ def read_with(text, *formats):
 
 
 def run_on(described, source, target):
-    return for_target(described, source, target, shares_files=True, takes_environment=True)
+    return for_target(described, source, target, TargetTraits(shares_files=True))
 
 
 def test_a_few_lines_make_a_format_that_runs_anywhere():

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
@@ -18,6 +19,7 @@ from gpulane.launch import image
 
 if TYPE_CHECKING:
     from gpulane.formats.contract import NamedFormat
+    from gpulane.targets.contract import AnyTarget
 
 JobFile = str | os.PathLike[str] | Text | None
 
@@ -47,23 +49,33 @@ def describe(
     return with_arguments(described, [item.text() for item in arguments.items()])
 
 
-def adapted(described: Description, scheduler: str, *, shares_files: bool) -> Description:
-    """The job as it must be to run on a target of `scheduler`. Only a native file's changes."""
+def adapted(
+    described: Description,
+    scheduler: str,
+    *,
+    shares_files: bool,
+    defaults: Iterable[str] = (),
+    largest_index: Callable[[], int | None] = lambda: None,
+) -> Description:
+    """The job as it must be to run on a target of `scheduler`. Only a native file's changes.
+
+    The other arguments are as in `TargetTraits`.
+    """
     if described.terms is None:
         return described
     from gpulane.client.formats import format_of
-    from gpulane.formats.adaptation import for_target
+    from gpulane.formats.adaptation import TargetTraits, for_target
     from gpulane.schedulers.registry import target_spec
 
     # Where a target needs a setting before it takes variables, none go to it unasked.
     pass_env = target_spec(scheduler).supports.get("pass_env")
-    return for_target(
-        described,
-        format_of(described.format),
-        format_of(scheduler),
+    traits = TargetTraits(
         shares_files=shares_files,
         takes_environment=pass_env is not None and pass_env.level != "no",
+        defaults=frozenset(defaults),
+        largest_index=largest_index,
     )
+    return for_target(described, format_of(described.format), format_of(scheduler), traits)
 
 
 def _installed_formats() -> list[NamedFormat]:
@@ -104,16 +116,27 @@ def _folder_here(described: Description) -> str:
         raise BadInput("the current folder has been deleted", fix=advice) from None
     except UnicodeEncodeError:
         raise BadInput("this folder's name is not valid UTF-8", where=workdir, fix=advice) from None
-    if not os.path.isdir(workdir):
+    is_the_nodes = described.job.is_written("workdir") and not described.job.self_contained
+    if not os.path.isdir(workdir) and not is_the_nodes:
         raise described.error("workdir", f"the folder {workdir} doesn't exist")
     return workdir
 
 
-def passed_variables(described: Description) -> tuple[dict[str, str], list[str]]:
-    """The values of `pass_env`, and a warning for each that isn't set."""
-    names = described.job.pass_env
+def passed_variables(described: Description, target: AnyTarget) -> tuple[dict[str, str], list[str]]:
+    """The variables that the launcher must give the job, and a warning for each that isn't set.
+
+    They are those of `pass_env`, and those that the job inherits and its scheduler doesn't carry.
+    """
+    job, names = described.job, described.job.pass_env
     unset = [name for name in names if name != "*" and name not in os.environ]
-    everything = _portable_variables() if "*" in names else set()
+    is_beside_user = target.shares_files and not job.image
+    wants_all = "*" in names or (is_beside_user and described.format == "gpulane")
+    is_carried = not job.image and (
+        job.is_written("environment") or (is_beside_user and target.carries_environment)
+    )
+    everything = _portable_variables() if wants_all and not is_carried else set()
+    if wants_all and is_beside_user:  # sh drops these on the way, such as bash's `module`
+        everything |= {name for name in os.environ if not re.fullmatch(r"\w*", name, re.ASCII)}
     chosen = sorted(everything | (set(names) & os.environ.keys()))
     warnings = [f"pass_env names {name}, which is not set here" for name in unset]
     return {name: os.environ[name] for name in chosen}, warnings
@@ -121,12 +144,13 @@ def passed_variables(described: Description) -> tuple[dict[str, str], list[str]]
 
 def _portable_variables() -> set[str]:
     """The variables here that mean the same on another host, in another scheduler job."""
-    of_this_shell = ("PWD", "OLDPWD", "SHLVL", "_", "HOSTNAME", "TMPDIR", "SHELLOPTS", "BASHOPTS")
+    of_this_shell = ("PWD", "OLDPWD", "SHLVL", "_", "HOSTNAME", "SHELLOPTS", "BASHOPTS")
+    of_this_host = ("TMPDIR", "TMP", "XDG_RUNTIME_DIR")
     read_only = ("UID", "EUID", "PPID", "OPTIND")
     of_a_job = ["GPULANE_NODE_"]
     for named in _installed_formats():
         of_a_job += named.format.own_variables
-    names = os.environ.keys() - {*of_this_shell, *read_only}
+    names = os.environ.keys() - {*of_this_shell, *of_this_host, *read_only}
     return {name for name in names if is_settable(name) and not name.startswith(tuple(of_a_job))}
 
 

@@ -47,6 +47,8 @@ def script_hashes(job: Job) -> dict[str, str]:
 def _words(job: Job) -> list[str]:
     """The words of the job's commands that might name a file. `-m NAME` gives NAME.py."""
     texts = [job.setup or "", *job.commands[:_COMMANDS_SEARCHED]]
+    if job.as_written and job.as_written.script:
+        texts.append(job.as_written.script)
     words = list(job.command) if isinstance(job.command, tuple) else []
     texts += [job.command] if isinstance(job.command, str) else [*words]
     for text in texts:

@@ -110,7 +110,13 @@ def prepare(
     if not interactive and (verbatim := target.verbatim(described, named.defaults)):
         described = verbatim
     else:
-        described = adapted(described, named.entry.scheduler, shares_files=target.shares_files)
+        described = adapted(
+            described,
+            named.entry.scheduler,
+            shares_files=target.shares_files,
+            defaults=named.defaults,
+            largest_index=target.largest_index,
+        )
         described = checked(with_defaults(described, named.defaults), needs_command=not interactive)
     followed = described.job.after
     after = unfinished_dependencies(context, described, target)
@@ -119,7 +125,7 @@ def prepare(
     is_remote = not (target.shares_files or described.job.self_contained)
     has_remote_workdir = is_remote and described.job.workdir.startswith(("/", "~"))
     described = anchored(described, shares_files=target.shares_files)
-    secrets, unset = passed_variables(described)
+    secrets, unset = passed_variables(described, target)
     is_in_place = has_remote_workdir or (target.shares_files and not described.job.self_contained)
     chain = chain_of(context, described, target, followed, is_in_place=is_in_place)
     if is_in_place and described.job.discard:
@@ -164,7 +170,8 @@ def _snapshot(context: Context, described: Description, chain: Chain) -> Snapsho
 def dry_run(prepared: Prepared) -> DryRun:
     """Plan the job under the next free id, and write nothing."""
     target = prepared.target
-    request = target.plan(prepared.submission(replace(prepared.blank(), id=target.store.next_id())))
+    submission = prepared.submission(replace(prepared.blank(), id=target.store.next_id()))
+    request = target.plan(replace(submission, tries_first=True))
     return DryRun(
         target=target.entry.name,
         files=request.files,
@@ -390,6 +397,8 @@ def _sole_submitter(folder: JobFolder, *, wait: bool) -> Iterator[None]:
 
 def _default_name(job: Job) -> str | None:
     """A name for a job that has none: its script, or else its program or image."""
+    if job.as_written and job.as_written.script:
+        return job.as_written.file_name[:40]
     words = job.command.split() if isinstance(job.command, str) else list(job.command or ())
     named = [word for word in words[:3] if word.endswith((".py", ".sh", ".R", ".jl"))] or words
     name = os.path.basename(named[0] if named else job.image or "")

@@ -11,18 +11,21 @@ import math
 import os
 import re
 import shlex
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import cached_property
 from typing import Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
-from gpulane.formats import numbering, script, task_files, template
+from gpulane.formats import as_written, numbering, script, task_files, template
 from gpulane.formats.arguments import uses_arguments
 from gpulane.formats.contract import OWN_FORMAT, NamedFormat
 from gpulane.formats.inspection import IMAGE_OPTION
 from gpulane.formats.reader import MOST_WARNINGS, brief
 from gpulane.formats.surroundings import HOSTS_VARIABLE, Surroundings
+from gpulane.gpu.card import GpuRequest
 from gpulane.job.description import Description
 from gpulane.job.directives import Directive, NativeTerms, Streams
 from gpulane.job.keys import GPU_KEYS
@@ -34,6 +37,7 @@ _CLEARED: dict[str, dict[str, Any]] = {
     "memory": {"memory_mib": None},
     "disk": {"disk_mib": None},
     "time": {"time_s": None},
+    "grace": {"grace_s": None},
     "image": {"image": None},
     "mounts": {"mounts": ()},
     "command": {"command": None, "setup": None},
@@ -44,6 +48,8 @@ _CLEARED_OF_GPUS: dict[str, dict[str, Any]] = {
     "gpus.capability": {"min_capability": None, "max_capability": None},
     "gpus.cuda": {"cuda": None},
 }
+# A writer spells these from the job and its streams, even in the file's own format.
+_WRITTEN_ANEW = frozenset(("name", "array", "streams", "workdir", "environment"))
 _USES_MODULES = re.compile(r"(?m)(?:^|[;&])[ \t]*(?:module|ml) ")
 _USES_MPI = re.compile(r"(?m)^[^#\n]*\b(?:mpirun|mpiexec)\b")
 _STAND_IN_FOR_MODULES = """\
@@ -54,21 +60,21 @@ if ! command -v module >/dev/null; then
 fi"""
 
 
-def for_target(
-    described: Description,
-    source: NamedFormat,
-    target: NamedFormat,
-    *,
-    shares_files: bool,
-    takes_environment: bool,
-) -> Description:
-    """The job of a `source` file as it must be to run on `target`. Raises Refused if it can't.
+class TargetTraits(Struct, frozen=True, kw_only=True):
+    """What adapting must know of the target that will run the job."""
 
-    Unless the target `shares_files` with the user, those that the job writes become outputs.
-    Unless it `takes_environment`, only variables that the file names are passed to it.
-    """
-    adaptation = _ForTarget(described, source, target, shares_files=shares_files)
-    if not takes_environment:
+    shares_files: bool  # if not, the files that the job writes become outputs
+    takes_environment: bool = True  # if not, only variables that the file names are passed
+    defaults: frozenset[str] = frozenset()  # the job keys for which it has a default
+    largest_index: Callable[[], int | None] = lambda: None  # of an array; asking may be slow
+
+
+def for_target(
+    described: Description, source: NamedFormat, target: NamedFormat, traits: TargetTraits
+) -> Description:
+    """The job of a `source` file as it must be to run on `target`. Raises Refused if it can't."""
+    adaptation = _ForTarget(described, source, target, traits)
+    if not traits.takes_environment:
         adaptation.drop_implied_environment()
     return adaptation.finish()
 
@@ -88,8 +94,10 @@ class _Adaptation:
 
     def __init__(self, described: Description, source: NamedFormat, to: NamedFormat) -> None:
         assert described.terms, "only a native file's job is adapted"
-        if described.terms.obstacle:
-            message, where, fix = described.terms.obstacle
+        is_run_at_home = to.name == source.name and isinstance(self, _ForTarget)
+        away_obstacle = None if is_run_at_home else described.terms.away_obstacle
+        if obstacle := described.terms.obstacle or away_obstacle:
+            message, where, fix = obstacle
             raise Refused(message, where=where, fix=fix)
         self.described, self.source, self.to = described, source, to
         self.is_home = to.name == source.name
@@ -148,10 +156,17 @@ class _Adaptation:
         now, as_read = self.described.places, self.terms_as_read.places
         return any(now.get(key) != as_read.get(key) for key in keys)
 
+    def gives_way(self, directive: Directive) -> bool:
+        """Whether gpulane will ask in this directive's place, or do without it."""
+        return self._is_overridden(*directive.keys, *directive.unless)
+
     def _terms_after_flags(self) -> NativeTerms:
         """The terms without those that describe what a flag has replaced."""
         terms = self.terms_as_read
-        if self._is_overridden("array") or sum(map(len, terms.indices)) != self.job.tasks:
+        if (
+            self._is_overridden("array", "sweep", "commands")
+            or sum(map(len, terms.indices)) != self.job.tasks
+        ):
             terms = replace(terms, indices=())
         if self._is_overridden("cpus"):
             terms = replace(terms, ranks_per_node=None, cpus_per_rank=None)
@@ -167,7 +182,7 @@ class _Adaptation:
         """Keep each directive as a `native` line, leave it to its keys, or warn that it is lost."""
         kept = self.kept
         for directive in self.terms.directives:
-            if self._is_overridden(*directive.keys):
+            if self.gives_way(directive):
                 continue
             # A gpulane file holds `native` lines for any scheduler, but keys are more portable.
             can_stay = self.is_home or (self.is_for_job_file and not directive.keys)
@@ -182,8 +197,16 @@ class _Adaptation:
             self._keep_as_native(kept)
 
     def _keep_as_native(self, directives: list[Directive]) -> None:
-        job, name = self.job, self.source.name
-        for key in {key for directive in directives for key in directive.keys}:
+        job, name, file = self.job, self.source.name, self.described.source
+        keys = tuple(dict.fromkeys(key for directive in directives for key in directive.keys))
+        if self.is_home:
+            mark = AsWritten(
+                file_name=os.path.basename(file.origin) if file else "job",
+                keys=keys,
+                time_s=job.time_s if "time" in keys else None,
+            )
+            job = replace(job, as_written=mark)
+        for key in keys:
             gpus = replace(job.gpus, **_CLEARED_OF_GPUS.get(key, {}))
             job = replace(job, gpus=gpus, **_CLEARED.get(key, {}))
         # Those from flags come last, and so win.
@@ -258,28 +281,74 @@ class _ForTarget(_Adaptation):
     """Adapts a job that gpulane's launcher will run."""
 
     def __init__(
-        self, described: Description, source: NamedFormat, to: NamedFormat, *, shares_files: bool
+        self, described: Description, source: NamedFormat, to: NamedFormat, site: TargetTraits
     ) -> None:
+        self.site, self.shares_files = site, site.shares_files
         super().__init__(described, source, to)
-        self.written_places: dict[str, str] = {}
-        self.shares_files = shares_files
-        if self.is_home:
-            self._mark_as_written()
+        self._decide_on_hand_over()
 
-    def _mark_as_written(self) -> None:
-        """Leave to the scheduler what the file asks of it, and its GPUs unless a flag sets them."""
-        file = self.described.source
-        places = {key: directive.where for directive in self.kept for key in directive.keys}
-        mark = AsWritten(
-            file_name=os.path.basename(file.origin) if file else "job", keys=(*places,)
+    def gives_way(self, directive: Directive) -> bool:
+        if super().gives_way(directive) or not self.site.defaults.isdisjoint(directive.unless):
+            return True
+        if not self.is_home or not self.terms.script_start:
+            return False
+        if "array" in directive.keys:
+            return not self._keeps_array
+        return not self._keeps_streams and not {"streams", "workdir"}.isdisjoint(directive.keys)
+
+    @cached_property
+    def _keeps_array(self) -> bool:
+        """Whether the scheduler can be given the file's own indices."""
+        indices = self.terms.indices
+        if not indices or self.job.pack > 1 or "pack" in self.site.defaults:
+            return False
+        largest = self.site.largest_index()
+        return largest is None or indices[-1][-1] <= largest
+
+    @cached_property
+    def _keeps_streams(self) -> bool:
+        """Whether the scheduler can start the script in its folder, and open its output files."""
+        is_there = self.job.workdir.startswith(("/", "~")) and not self.job.self_contained
+        is_in_reach = self.shares_files or is_there
+        is_numbered_as_written = not self.job.is_array or self._keeps_array
+        folders = as_written.output_folders(self.terms.streams)
+        return is_in_reach and is_numbered_as_written and folders is not None
+
+    def _decide_on_hand_over(self) -> None:
+        """At home, leave the GPUs as the scheduler gives them, unless gpulane asks for them."""
+        if not self.is_home:
+            return
+        is_asked = any("gpus.count" in directive.keys for directive in self.terms.directives)
+        is_ours = self._is_overridden(*GPU_KEYS) or (
+            bool(self.terms.script_start) and is_asked and not self.job.is_written("gpus.count")
         )
-        self.job = replace(self.job, as_written=mark, hand_over=self._is_overridden(*GPU_KEYS))
-        # A key that has a place takes no default from the target.
-        self.written_places = places
+        self.job = replace(self.job, hand_over=is_ours)
+        if self.terms.script_start and not is_asked and not is_ours:  # any count is a guess
+            self.job = replace(self.job, gpus=GpuRequest(count=0))
 
     def result(self) -> Description:
         result = super().result()
-        return replace(result, places=self.written_places | result.places)
+        if not self.is_home:
+            return result
+        # A key that has a place takes no default from the target.
+        places = {key: directive.where for directive in self.kept for key in directive.keys}
+        warnings = (each for each in result.warnings if each not in self.terms.away_warnings)
+        return replace(result, places=places | result.places, warnings=tuple(warnings))
+
+    def _run_the_file_itself(self) -> None:
+        """Have a copy of the file run, with what its own scheduler gives it left to that."""
+        file = self.described.source
+        assert file
+        self.job = as_written.with_script(
+            self.job,
+            self.terms,
+            file.content,
+            runs_it=not (self._is_overridden("command", "commands") or self.job.image),
+            keeps_streams=self._keeps_streams,
+            is_here=self.shares_files,
+        )
+        if self._keeps_streams:
+            self.terms = replace(self.terms, streams=Streams())
 
     def drop_implied_environment(self) -> None:
         """Drop `pass_env` if it is the format's default, whose place is the file with no line."""
@@ -293,10 +362,18 @@ class _ForTarget(_Adaptation):
         if not (self.job.command or self.job.commands):
             self._fit_to_the_images_command()
             return self.result()
+        is_written_script = self.is_home and self.terms.script_start
+        if is_written_script and self._keeps_streams:
+            # The scheduler sets its own variables. An array's differ in a retry of some tasks.
+            own = {*self.around.always} - {*self.around.of_array}
+            variables = {k: v for k, v in self.around.variables.items() if k not in own}
+            self.around = replace(self.around, variables=variables)
         outer = self.variable_lines(*self.around.always, *self.around.of_array)
         inner = self.program_lines()
         if not self.is_home and _USES_MODULES.search(script.command_text(self.job)):
             outer.append(_STAND_IN_FOR_MODULES)
+        if is_written_script:
+            self._run_the_file_itself()
         self._settle_renamed_outputs()
         self._settle_streams()
 
@@ -402,6 +479,10 @@ class _ForWriter(_Adaptation):
             self.around = self.surroundings()
             if self.is_home:
                 self._leave_the_array_to_its_scheduler(self.numbering.variable)
+
+    def gives_way(self, directive: Directive) -> bool:
+        is_written_anew = self.terms.script_start and not _WRITTEN_ANEW.isdisjoint(directive.keys)
+        return bool(is_written_anew) or super().gives_way(directive)
 
     def finish(self) -> tuple[Description, Streams, numbering.Numbering | None]:
         if isinstance(self.job.command, str):

@@ -29,6 +29,8 @@ def with_arguments(described: Description, words: Sequence[str]) -> Description:
         )
     # This tells `convert` that the file's own text no longer says it all.
     described = replace(described, places=described.places | {"arguments": "the arguments"})
+    if described.terms:
+        described = replace(described, terms=replace(described.terms, arguments=tuple(words)))
     if isinstance(job.command, tuple):
         return replace(described, job=replace(job, command=(*job.command, *words)))
     first = script.own_interpreter(job.command) or ""

@@ -14,7 +14,7 @@ from gpulane.config.value import Value
 from gpulane.errors import BadInput
 from gpulane.formats import script, template
 from gpulane.formats.inspection import inspect_script
-from gpulane.formats.numbering import range_arguments
+from gpulane.formats.numbering import as_ranges, range_arguments
 from gpulane.formats.reader import Reading, brief
 from gpulane.formats.writer import Writing
 from gpulane.job.description import Description
@@ -53,16 +53,25 @@ def directives(
             first_command = number
 
 
-def directive_words(text: str, where: str) -> Iterator[Value]:
-    """Split a directive into words as a shell would, up to an unquoted #. Nothing is expanded."""
+def directive_words(text: str, where: str, *, always_escapes: bool = False) -> Iterator[Value]:
+    """Split a directive into words as a shell would, up to an unquoted #. Nothing is expanded.
+
+    With `always_escapes`, a backslash escapes any character, inside either kind of quotes too.
+    A backslash at the end continues nothing, and is dropped.
+    """
     pieces: list[str] = []
+    text = text.rstrip()
+    if (len(text) - len(text.rstrip("\\"))) % 2:
+        text = text[:-1]
     for found in _PIECE.finditer(f"{text} "):
         kind = found.lastgroup or ""
         if kind == "unclosed":
             raise BadInput(f"a {found[0]} quote is not closed", where=where)
         if kind == "comment":
             break
-        if kind == "double":
+        if always_escapes and kind in ("single", "double"):
+            pieces.append(re.sub(r"\\(.)", r"\1", found[kind]))
+        elif kind == "double":
             pieces.append(re.sub(r'\\([\\"])', r"\1", found[kind]))
         elif kind != "space":
             pieces.append(found[kind])
@@ -92,11 +101,19 @@ def read_body(
     command = f"{first}\n{body}" if script.own_interpreter(first) else body
     reading.set("command", reading.at(start + 1), command=command)
     if len(command.encode()) > limits.TEXT_BYTES:
-        reading.obstruct(
+        obstruct = reading.obstruct_away if reading.terms.script_start else reading.obstruct
+        obstruct(
             reading.at(start + 1),
             f"the script is over the limit of {limits.TEXT_BYTES:,} bytes",
             "Move its bulk into a file that it runs.",
         )
+
+
+def start_by_first_line(content: str, otherwise: str = "bash") -> str:
+    """For `NativeTerms.script_start`: start a script as its #! line says, or else with a shell."""
+    first = content.partition("\n")[0]
+    words = first[2:].strip().split(None, 1) if first.startswith("#!") else []
+    return f'exec {shlex.join(words or otherwise.split())} "$@"'
 
 
 def _is_command(line: str) -> bool:
@@ -143,14 +160,7 @@ def index_ranges(listed: Value, example: str) -> list[range]:
         spans.append(span)
     if len(spans) == 1 or sum(map(len, spans)) > limits.TASKS:  # too many to list, and refused
         return spans
-    merged: list[range] = []
-    for index in sorted({index for span in spans for index in span}):
-        last = merged[-1] if merged else range(0)
-        if len(last) == 1 or (last and index - last[-1] == last.step):
-            merged[-1] = range(last.start, index + 1, index - last[-1])
-        else:
-            merged.append(range(index, index + 1))
-    return merged
+    return as_ranges(sorted({index for span in spans for index in span}))
 
 
 def set_indices(reading: Reading, indices: Sequence[range], where: str) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
@@ -61,6 +61,18 @@ def kept(syntax: ArraySyntax, indices: tuple[range, ...], *, is_home: bool) -> N
     if indices[-1][-1] > max(_HIGHEST_INDEX, tasks) and not is_home:
         return None
     return Numbering(syntax.variable, indices)
+
+
+def as_ranges(indices: Iterable[int]) -> list[range]:
+    """Rising indices as few ranges."""
+    merged: list[range] = []
+    for index in indices:
+        last = merged[-1] if merged else range(0)
+        if len(last) == 1 or (last and index - last[-1] == last.step):
+            merged[-1] = range(last.start, index + 1, index - last[-1])
+        else:
+            merged.append(range(index, index + 1))
+    return merged
 
 
 def range_arguments(indices: Sequence[range]) -> str:

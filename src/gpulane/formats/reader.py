@@ -26,6 +26,9 @@ MIB = 1024 * 1024
 NUMBER = r"(?:[0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18})"
 HINTS_AT_A_GPU = "is not read as a request for a GPU, so the job gets none: add --gpus 1 for one"
 MOST_WARNINGS = 50
+# For `keep`: with these keys a scheduler's time limit or array is no longer that of one task.
+TIME_RIVALS = ("retries", "pack", "grace")
+ARRAY_RIVALS = ("sweep", "commands", "pack")
 _SHELLS = ("sh", "bash", "/bin/sh", "/bin/bash", "/usr/bin/bash")
 # The most that a file may ask for, by field of Job or GpuRequest.
 _CEILINGS = {
@@ -99,12 +102,24 @@ class Reading:
         *keys: str,
         label: str | None = None,
         is_bookkeeping: bool = False,
+        unless: tuple[str, ...] = (),
     ) -> None:
         """Keep a request as a `native` line for its own scheduler. See `Directive`."""
-        self._directives.append(Directive(text, where, keys, label, is_bookkeeping))
+        self._directives.append(Directive(text, where, keys, label, is_bookkeeping, unless))
 
     def warn(self, where: str, message: str) -> None:
         self._warnings[f"{where}: {message}"] = None
+
+    def warn_away(self, where: str, message: str) -> None:
+        """Warn of something that doesn't hold where the file runs on its own scheduler."""
+        self.warn(where, message)
+        if len(self.terms.away_warnings) < MOST_WARNINGS:
+            self.note(away_warnings=(*self.terms.away_warnings, f"{where}: {message}"))
+
+    def obstruct_away(self, where: str, message: str, fix: str) -> None:
+        """As `obstruct`, for a job that can run on its own scheduler alone."""
+        self.warn_away(where, message)
+        self.note(away_obstacle=self.terms.away_obstacle or (message, where, fix))
 
     def obstruct(self, where: str, message: str, fix: str) -> None:
         """Note why the job can't run or be converted. The file can still be shown."""
@@ -195,5 +210,5 @@ class Reading:
             warnings=tuple(warnings),
             places=places,
             source=self.text,
-            terms=replace(self.terms, places=places, directives=tuple(self._directives)),
+            terms=replace(self.terms, places=places, job=self.job, directives=(*self._directives,)),
         )

@@ -71,13 +71,16 @@ def overridden(described: Description, entries: Mapping[str, Value]) -> Descript
 
 
 def with_defaults(described: Description, defaults: Mapping[str, Value]) -> Description:
-    """The job with these keys set wherever it says nothing itself."""
+    """The job with these keys set wherever it says nothing itself. Its `setup` follows theirs."""
     job, places = described.job, dict(described.places)
     for key, value in flatten(defaults).items():
         fields = KEYS[key].kind.read(value)
         own, blank = (job.gpus, _BLANK.gpus) if key.startswith("gpus.") else (job, _BLANK)
         if key == "env":
             job = replace(job, env=fields[key] | job.env)
+        elif key == "setup":
+            job = replace(job, setup="\n".join(filter(None, (fields[key], job.setup))) or None)
+            places.setdefault(key, value.where)
         elif key == "native":  # the job's options come last, so that they win
             joined = {
                 name: (*lines, *job.native.get(name, ())) for name, lines in fields[key].items()

@@ -6,6 +6,8 @@ from collections.abc import Callable
 
 from msgspec import Struct
 
+from gpulane.job.model import Job
+
 
 class Directive(Struct, frozen=True):
     """One request in a native file, spelt as `Job.native` takes it.
@@ -13,6 +15,8 @@ class Directive(Struct, frozen=True):
     `keys` names the job keys that stand for it on other schedulers. One without keys can't
     carry over. On its own scheduler it is kept in place of its keys, until a flag sets one.
     One without text can't be kept even there.
+
+    Besides the job's keys there are "streams", "environment" and "ranks", which no flag sets.
     """
 
     text: str
@@ -20,6 +24,7 @@ class Directive(Struct, frozen=True):
     keys: tuple[str, ...] = ()
     label: str | None = None  # how to name it, when `text` isn't what the user wrote
     is_bookkeeping: bool = False  # it changes nothing about the run, so no one is warned
+    unless: tuple[str, ...] = ()  # further keys that it gives way to, as a time does to `retries`
 
 
 class Streams(Struct, frozen=True):
@@ -49,7 +54,12 @@ class NativeTerms(Struct, frozen=True, kw_only=True):
     """
 
     places: dict[str, str] = {}  # as read, to tell which keys were overridden since
+    job: Job = Job()  # as read
     directives: tuple[Directive, ...] = ()
+    # Shell that runs "$@", a copy of the file and its arguments, as its own scheduler would. Only
+    # a format whose target can send a script as it is written gives this.
+    script_start: str | None = None
+    arguments: tuple[str, ...] = ()
     streams: Streams = Streams()
     folder: str | None = None  # a template, where each task starts in a folder of its own
     indices: tuple[range, ...] = ()  # the array's own numbering
@@ -62,3 +72,5 @@ class NativeTerms(Struct, frozen=True, kw_only=True):
     renamed_outputs: tuple[tuple[str, str], ...] = ()  # templates, from and to
     returns_new_files: bool = False  # with no outputs listed, all that a task writes comes back
     obstacle: tuple[str, str, str] | None = None  # why it can't run: message, place and fix
+    away_obstacle: tuple[str, str, str] | None = None  # likewise, except on its own scheduler
+    away_warnings: tuple[str, ...] = ()  # the reader's warnings that don't hold on that scheduler

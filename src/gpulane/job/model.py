@@ -27,11 +27,19 @@ class AsWritten(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     file_name: str
     # The job keys that those lines ask for. The target neither spells these nor judges them.
+    # "streams" says that the scheduler starts it in its own folder, with its own output files.
     keys: tuple[str, ...] = ()
+    time_s: int | None = None  # the limit that the file asks for, which the scheduler keeps
     # Where the file itself is sent and no launcher runs: its text, with the flags' lines in it,
     # and the template of each of its commands, from which a retry makes one task's request.
     text: str | None = None
     templates: dict[str, str] = {}
+    # The rest is for a file that is a script.
+    script: str | None = None  # its whole text, which becomes `script` in the job's folder
+    indices: tuple[tuple[int, int, int], ...] = ()  # its array's own: start, stop and step
+    max_parallel: int | None = None  # as the array's directive has it
+    submit_folder: str | None = None  # where the submit command runs, if that is on this host
+    output_folders: tuple[str, ...] = ()  # to make beforehand; relative ones lie in `workdir`
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):

@@ -6,6 +6,8 @@ import os
 from collections.abc import Iterator, Mapping
 from shlex import join, quote, split
 
+from msgspec.structs import replace
+
 from gpulane.gpu.card import GpuRequest, Version
 from gpulane.job.model import Job
 from gpulane.launch import command, files, image
@@ -21,7 +23,7 @@ _SPREAD = 'on_each_node /bin/sh "$_gl_dir/launch.sh" --node "$gpulane_position" 
 
 def launcher(run: Run, site: Site) -> str:
     """The text of FOLDER/launch.sh."""
-    job, table = run.job, list(command.table_blocks(run))
+    table = list(command.table_blocks(run))
     may_seek = site.started_by == "queue"  # counting bytes is safe only in a file written here
     lines = [
         "#!/bin/sh",
@@ -32,7 +34,7 @@ def launcher(run: Run, site: Site) -> str:
         function("_gl_select", command.select_lines(run, table, may_seek=may_seek)),
         function("_gl_job_environment", command.environment_lines(run, site.forwarded)),
         function("_gl_find_workdir", _finding_workdir(run, site)),
-        function("_gl_command", [command.command_line(job, interactive=run.interactive)]),
+        function("_gl_command", _starting(run)),
         *_attempt_steps(run, site),
         *_unit_steps(run, site),
         assignments("_hook_", site.parameters),
@@ -68,18 +70,37 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
             yield "after"
         if run.job.as_written:
             yield "signals"
+        if run.job.is_written("streams"):
+            yield "own_streams"
     yield from image.launcher_parts(run.job, site.runtimes) if run.job.image else ["bare"]
     if run.job.time_s and not run.interactive:
         yield "limit"
     if _finds_gpus(run.job, site):
-        yield from ("cards", "gpus" if run.job.hand_over else "given_gpus")
+        yield from ("cards", "gpus" if _hands_over(run.job, site) else "given_gpus")
     elif site.started_by == "scheduler":
         yield "no_gpus"
 
 
+def _starting(run: Run) -> Iterator[str]:
+    """The lines that replace the launcher's subshell with the task's command."""
+    written = run.job.as_written
+    if written and written.script:
+        yield 'export _gpulane_script="$_gl_dir/script"'
+        yield '[ -x "$_gpulane_script" ] || chmod u+x "$_gpulane_script"'
+    if run.job.is_written("streams") and not run.interactive:
+        yield "exec <&7 5<&- 6<&- 7<&-"
+    yield command.command_line(run.job, interactive=run.interactive)
+
+
+def _hands_over(job: Job, site: Site) -> bool:
+    """Whether the launcher sets the variables that name a task's GPUs."""
+    return job.hand_over and not site.leaves_gpus
+
+
 def _finds_gpus(job: Job, site: Site) -> bool:
     """Whether the launcher looks for the task's GPUs. The embedded queue does so itself."""
-    is_wanted = job.gpus.count > 0 if job.hand_over else job.as_written is not None
+    is_noted = site.leaves_gpus or job.as_written is not None
+    is_wanted = job.gpus.count > 0 if _hands_over(job, site) else is_noted
     return site.started_by == "scheduler" and is_wanted
 
 
@@ -89,7 +110,7 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
     yield f"_gl_dir={path_word(site.folder)}"
     yield "gpulane_folder=$_gl_dir"
     yield "case $0 in /*) _gl_script=$0 ;; *) _gl_script=$PWD/$0 ;; esac"
-    yield assign(newline="\n", hand_over=job.hand_over, round_number=run.round)
+    yield assign(newline="\n", hand_over=_hands_over(job, site), round_number=run.round)
     yield assignments("gpulane_", {"is_interactive": run.interactive})
     if site.umask is not None:
         yield f"umask {site.umask:03o}"
@@ -98,6 +119,8 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
     if site.started_by == "scheduler" and not run.interactive:
         yield assign(count=run.count, pack=job.pack, retries=job.retries, uuids="")
         yield assign(spreads=job.nodes > 1 and job.spread)
+        # A native script that has ended runs again whenever its scheduler starts it again.
+        yield assign(reruns=bool(job.as_written and job.as_written.script) and job.pack == 1)
     if job.time_s:
         yield assign(
             term_after=job.time_s - (job.grace_s or 0), kill_after=job.grace_s or KILL_DELAY_S
@@ -106,7 +129,8 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
         yield _container_settings(run.job, job.image, site)
         yield function("_gl_mounts", _mounts(run))
     if _finds_gpus(job, site):
-        yield _gpu_settings(job.gpus if job.hand_over else GpuRequest(count=job.gpus.count))
+        request = job.gpus if _hands_over(job, site) else GpuRequest(count=job.gpus.count)
+        yield _gpu_settings(request if site.checks_model else replace(request, models=()))
     if site.started_by == "queue" and run.interactive:
         yield function("_gl_with_gpus", ['"$1"'])  # the queue has chosen them
 
@@ -116,7 +140,7 @@ def _container_settings(job: Job, reference: str, site: Site) -> str:
     private = assign(
         name=reference.removeprefix("docker://"),
         runtimes=" ".join(image.usable_runtimes(job, site.runtimes)),
-        real_gpus=(job.gpus.count > 0 or not job.hand_over) and not site.simulated,
+        real_gpus=(job.gpus.count > 0 or not _hands_over(job, site)) and not site.simulated,
         shared_mib=job.memory_mib or _SHARED_MEMORY_MIB,
         nodes=job.nodes,
     )
@@ -186,6 +210,9 @@ def _attempt_steps(run: Run, site: Site) -> Iterator[str]:
     if run.job.as_written and not run.interactive:
         before.append("_gl_start_witness")
         after.append("_gl_stop_witness")
+    if run.job.is_written("streams") and not run.interactive:
+        before.append("_gl_start_copying")
+        after.append("_gl_stop_copying")
     has_folder = site.workdir is None and not run.interactive
     yield function("_gl_files_before", files.before_attempt(run, site))
     yield function("_gl_files_after", ["_gl_stage_out"] if has_folder else [])

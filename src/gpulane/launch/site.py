@@ -115,3 +115,6 @@ class Site(Struct, frozen=True, kw_only=True):
     # Those to look for, best first. Each may be a path.
     runtimes: tuple[str, ...] = ("apptainer", "singularity", "enroot", "podman", "docker")
     simulated: bool = False
+    # The scheduler's own options asked for GPUs, so a task keeps them as it is given them.
+    leaves_gpus: bool = False
+    checks_model: bool = True  # off where the scheduler was sent its own word for the card

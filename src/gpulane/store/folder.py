@@ -33,6 +33,17 @@ class JobFolder:
         """When the job was first submitted, by the clock that dates files."""
         return os.stat(self.file("run.1.json")).st_mtime_ns
 
+    def save_environment(self) -> None:
+        """Keep this process's environment, which the job's tasks start from in every round."""
+        inherited = dict(os.environb)
+        inherited.pop(b"GPULANE_MARK", None)  # or it would end with a task that submits it
+        self.write("environ", b"\0".join(name + b"=" + value for name, value in inherited.items()))
+
+    def environment(self) -> dict[bytes, bytes]:
+        """What `save_environment` kept."""
+        entries = self.read("environ").split(b"\0")
+        return dict(entry.partition(b"=")[::2] for entry in entries if entry)
+
     def create(self) -> None:
         for folder in (self.path, self.file("tasks"), self.file("records")):
             os.makedirs(folder, mode=0o700, exist_ok=True)

@@ -37,6 +37,9 @@ class Submission(Struct, frozen=True, kw_only=True):
     trees: tuple[Tree, ...] = ()  # inputs and data, which the target stores in a Cache in round 1
     after: tuple[StoredJob, ...] = ()  # unfinished jobs on this same target
     force: bool = False  # submit even if no host can meet the request today
+    # Where a request has several spellings, ask the site now which it takes. Otherwise the usual
+    # one is sent, and the site is asked only if it refuses that.
+    tries_first: bool = False
     previous: Handle = {}  # the job's handle from the round before
     secrets: Mapping[str, str] = {}  # the values of `pass_env`, which secrets.sh holds too
 
@@ -80,6 +83,8 @@ class Target(ABC, Generic[H, R]):
 
     handle_type: type[H]
     longest_poll_interval_s: ClassVar[float] = 30
+    # Whether a job that is submitted on this host gets the submitter's environment unasked.
+    carries_environment: ClassVar[bool] = False
 
     def __init__(self, entry: TargetEntry, settings: TargetSettings, store: Store) -> None:
         self.entry = entry
@@ -154,6 +159,10 @@ class Target(ABC, Generic[H, R]):
 
         Called once the store has the job's end, or any other news that `wants_tidying`.
         """
+
+    def largest_index(self) -> int | None:
+        """The largest index that the site allows an array, if it has such a limit."""
+        return None
 
     def try_out(self, defaults: Job) -> list[SiteAdvice] | None:
         """What this site needs that the settings and the `defaults` for its jobs lack.

@@ -95,7 +95,8 @@ def check_support(
     warnings = []
     for feature, is_used in FEATURES.items():
         support = supports[feature]
-        if not is_used(described.job) or support.level == "yes":
+        is_ours = is_used(described.job) and not described.job.is_written(feature)
+        if not is_ours or support.level == "yes":
             continue
         if support.level == "no":
             raise refusal(target, feature, support, described.places.get(feature))

@@ -6,14 +6,18 @@ import os
 import selectors
 import signal
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 _BLOCK_BYTES = 1 << 18
 
 
 def converse(
-    argv: Sequence[str], feed: Iterable[bytes], sink: Callable[[bytes], None], patience_s: float
+    argv: Sequence[str],
+    feed: Iterable[bytes],
+    sink: Callable[[bytes], None],
+    patience_s: float,
+    environment: Mapping[bytes, bytes] | None = None,
 ) -> tuple[int, bytes]:
     """Run a program, and give its exit code and standard error.
 
@@ -22,7 +26,13 @@ def converse(
     pipe = subprocess.PIPE
     # In a session of its own, it finishes what it has begun even if this client is killed.
     with subprocess.Popen(
-        argv, stdin=pipe, stdout=pipe, stderr=pipe, bufsize=0, start_new_session=True
+        argv,
+        stdin=pipe,
+        stdout=pipe,
+        stderr=pipe,
+        bufsize=0,
+        start_new_session=True,
+        env=environment,
     ) as process:
         try:
             errors = _pump(process, iter(feed), sink, patience_s)

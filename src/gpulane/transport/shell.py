@@ -9,7 +9,7 @@ from __future__ import annotations
 import os
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import chain
 from logging import DEBUG
 from shlex import quote
@@ -23,7 +23,8 @@ from gpulane.transport.ssh import Ssh
 
 PATIENCE_S = 120
 _MARK = re.compile(r"gpulane-[0-9a-f]{24}")
-_READ_A_LINE = 'IFS= read -r line; eval "$line"'
+# Its names can't be those of the user's variables, which a submit command may pass on to a job.
+_READ_A_LINE = 'IFS= read -r _gl_line; eval "$_gl_line"'
 
 
 class Reply(Struct, frozen=True):
@@ -76,18 +77,20 @@ class Transport:
         sink: Callable[[bytes], None] | None = None,
         patience_s: float = PATIENCE_S,
         logged: str | None = None,
+        environment: Mapping[bytes, bytes] | None = None,
     ) -> Reply:
         """Run one script.
 
         `feed` is its standard input. `sink` takes its output in place of the reply. `logged` is
         the command as the debug log shows it, with its reply. Without it the log has sizes alone,
-        since a script that handles files may hold or print anything.
+        since a script that handles files may hold or print anything. `environment` replaces this
+        process's own.
         """
         if logged is not None and LOGGER.isEnabledFor(DEBUG):
             LOGGER.debug("on %s:\n%s", self.place, for_log(logged))
         began = time.monotonic()
         try:
-            reply = self._run(script, feed, sink, patience_s)
+            reply = self._run(script, feed, sink, patience_s, environment)
         except Unreachable as error:
             LOGGER.debug("no reply:\n%s", for_log(error.message))
             raise
@@ -135,6 +138,7 @@ class Transport:
         feed: Iterable[bytes],
         sink: Callable[[bytes], None] | None,
         patience_s: float,
+        environment: Mapping[bytes, bytes] | None,
     ) -> Reply:
         mark, output = new_mark(), bytearray()
         framed = f"echo {mark}; echo {mark} >&2\n(\n{script}\n)\necho {mark} $? >&2; echo {mark}"
@@ -144,7 +148,7 @@ class Transport:
             argv = self._ssh.command(f"sh -c '{_READ_A_LINE}'")
         own_output = _between(f"{mark}\n".encode(), sink or output.extend)
         try:
-            code, errors = converse(argv, chain(lines, feed), own_output, patience_s)
+            code, errors = converse(argv, chain(lines, feed), own_output, patience_s, environment)
         except TimeoutError:
             problem = f"no answer from {self._program} on {self.place} in {patience_s:g} seconds"
             raise Unreachable(problem) from None
@@ -190,8 +194,8 @@ def new_mark() -> str:
 
 def _as_line(script: str) -> bytes:
     """A script as one line, since `read` then leaves the rest of the input for the script."""
-    word = quote(script).replace("\n", "'\"$nl\"'")
-    return os.fsencode(f"nl=$(printf '\\n.'); nl=${{nl%.}}; eval {word}\n")
+    word = quote(script).replace("\n", "'\"$_gl_nl\"'")
+    return os.fsencode(f"_gl_nl=$(printf '\\n.'); _gl_nl=${{_gl_nl%.}}; eval {word}\n")
 
 
 def _between(mark: bytes, sink: Callable[[bytes], None]) -> Callable[[bytes], None]:

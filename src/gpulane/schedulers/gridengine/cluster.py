@@ -94,12 +94,16 @@ class GridEngineCluster(Struct, frozen=True):
 
 
 def parse_cluster(table: str, queues: str, settings: GridEngineSettings) -> GridEngineCluster:
+    """Read COMPLEXES and QUEUES, either of which is empty if the site has denied it."""
     rows = [line.split() for line in table.splitlines() if not line.startswith("#")]
     complexes = {row[0]: Complex(*row[:3], *row[4:6]) for row in rows if len(row) >= 8}
+    if not complexes:  # the usual ones are assumed, and qsub judges
+        names = (settings.gpu_resource or _GPU_COUNTS[0], settings.memory_resource or "mem_free")
+        complexes = {name: Complex(name, name, "INT", "YES", "YES") for name in names}
     gpu = _resource(complexes, settings.gpu_resource, _GPU_COUNTS)
     memory = _resource(complexes, settings.memory_resource, _MEMORIES)
     cluster = GridEngineCluster(complexes, gpu, memory or complexes.get("mem_free"), [])
-    lists = list(parse_xml(queues).iter("Queue-List"))
+    lists = list(parse_xml(queues).iter("Queue-List")) if queues else []
     held: dict[str, list[str]] = {}
     for element in lists:
         name = element.findtext("name", "")

@@ -9,7 +9,7 @@ from gpulane.targets.batch.handle import BatchHandle
 
 class GridEngineExtra(Struct, frozen=True):
     tag: str  # the context that this round's jobs carry
-    wall_time_s: int | None  # the h_rt that gpulane asked for
+    wall_time_s: int | None  # the h_rt that was asked for
 
 
 class GridEngineHandle(BatchHandle, kw_only=True):

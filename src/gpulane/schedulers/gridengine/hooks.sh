@@ -1,8 +1,22 @@
 # The launcher's hooks on a Grid Engine node. node.py gives the parameters.
 
 before_unit() {
-    export SGE_O_WORKDIR="$_hook_submit_dir"
-    [ -n "$gpulane_is_interactive" ] || watch_for_cancel
+    [ -z "$_hook_submit_dir" ] || export SGE_O_WORKDIR="$_hook_submit_dir"
+    [ -z "$gpulane_is_interactive" ] || return 0
+    find_unit "$@"
+    [ -z "$_hook_is_as_written" ] || name_the_shell
+    watch_for_cancel
+}
+
+# Tells a native script's command which shell the queue runs scripts with, and under what name.
+name_the_shell() {
+    _hook_config=$(grep -E '^(shell_path|shell_start_mode|use_login_shell)=' \
+        "${SGE_JOB_SPOOL_DIR-}/config" 2>/dev/null)
+    case $_hook_config in '' | *=unix_behavior*) return ;; esac
+    _gpulane_shell=$(printf '%s\n' "$_hook_config" | sed -n 's/^shell_path=//p')
+    _gpulane_shell_name=${_gpulane_shell##*/}
+    case $_hook_config in *use_login_shell=1*) _gpulane_shell_name=-$_gpulane_shell_name ;; esac
+    export _gpulane_shell _gpulane_shell_name
 }
 
 # Sends the launcher SIGTERM once `gpulane cancel` has made its file. qdel sends only SIGKILL.
@@ -54,9 +68,17 @@ first_id() {
     echo 0
 }
 
-# Grid Engine would run the job again for 99, and keep it in an error state for 100.
+# With 99 a native script asks to be run again, so that is no result.
+after_command() {
+    [ -n "$_hook_is_as_written" ] && [ "$gpulane_code" = 99 ] && [ -z "$gpulane_stopping" ] || return 0
+    gpulane_stopping=1 _hook_runs_again=1
+}
+
+# Grid Engine runs a job again for 99, and keeps it in an error state for 100. Only a native script
+# means that.
 after_unit() {
-    case $gpulane_status in 99 | 100) gpulane_status=1 ;; esac
+    [ -z "${_hook_runs_again-}" ] || gpulane_status=99
+    [ -n "$_hook_is_as_written" ] || case $gpulane_status in 99 | 100) gpulane_status=1 ;; esac
 }
 
 # Saves a shell's exit code, since qrsh says 1 if it looks for the job once more and finds it gone.

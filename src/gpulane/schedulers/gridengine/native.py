@@ -23,27 +23,39 @@ _RESERVED = {
 }
 
 
+# The key that leaves each of those to a script that goes as it is written.
+_LEFT_BY = {
+    **dict.fromkeys(("-t", "-tc"), "array"),
+    **dict.fromkeys(("-wd", "-o", "-e", "-i"), "streams"),
+    **dict.fromkeys(("-S", "-clear", "-@", "-sc", "-dc"), "environment"),
+}
+
+
 class Native:
     """A job's own qsub options. Its queues are kept apart, as they narrow gpulane's choice."""
 
     def __init__(self, job: Job) -> None:
         options = [option for text in job.native.get("gridengine", ()) for option in _options(text)]
         for name, *_ in options:
-            if name in _RESERVED:
+            if name in _RESERVED and not _is_left_to_file(job, name):
                 raise Refused(f"'native' can't hold {name}: gpulane needs it", fix=_RESERVED[name])
         self.options: list[list[str]] = []
         self.queues: list[str] = []
         self.resources: set[str] = set()
         is_soft = False
         for name, *values in options:
-            is_soft = {"-soft": True, "-hard": False}.get(name, is_soft)
+            if name in ("-soft", "-hard"):
+                is_soft = name == "-soft"
+                continue
             items = re.split(r"[,\s]+", " ".join(values))
             if name == "-q" and not is_soft:
                 self.queues += items
                 continue
             if name == "-l" and not is_soft:
                 self.resources |= {item.partition("=")[0] for item in items}
-            self.options.append([name, *values])
+            # On a #$ line of its own, -soft would hold for nothing.
+            is_wish = is_soft and name in ("-l", "-q")
+            self.options.append(["-soft", name, *values, "-hard"] if is_wish else [name, *values])
 
     def has(self, name: str) -> bool:
         return any(option[0] == name for option in self.options)
@@ -53,6 +65,10 @@ class Native:
         """The most slots that the job's own -pe may bring, if it has one."""
         counts = [re.findall(r"\d+", option[-1]) for option in self.options if option[0] == "-pe"]
         return max(map(int, counts[-1]), default=1) if counts else None
+
+
+def _is_left_to_file(job: Job, name: str) -> bool:
+    return job.is_written(_LEFT_BY.get(name, ""))
 
 
 def _options(text: str) -> list[list[str]]:

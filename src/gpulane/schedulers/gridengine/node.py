@@ -7,27 +7,36 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from gpulane.launch.shell import script_beside
+from gpulane.launch.shell import function, script_beside
 from gpulane.launch.site import Run, Site
 from gpulane.schedulers.gridengine.cluster import Complex
 from gpulane.schedulers.gridengine.stopping import cancel_file
 from gpulane.targets.batch.handle import SHELL_CODE
 
 
-def launch_site(site: Site, run: Run, gpu: Complex | None, sizes_from_one: Sequence[int]) -> Site:
+def launch_site(
+    site: Site, run: Run, unit: str, gpu: Complex | None, sizes_from_one: Sequence[int]
+) -> Site:
     """The site with Grid Engine's hooks.
 
-    `gpu` is the site's GPU resource, and `sizes_from_one` is from `assignment.sizes_from_one`.
+    `unit` is a shell word for the job's unit. `gpu` is the site's GPU resource, and
+    `sizes_from_one` is from `assignment.sizes_from_one`.
     """
     ids_variable = None
     # For any other consumable, this variable holds the amount that was granted.
     if gpu and gpu.type == "RSMAP":
         ids_variable = "SGE_HGR_" + re.sub(r"\W", "_", gpu.name)
+    keeps_folder = run.job.is_written("streams")
     return replace(
         site,
-        hooks=(script_beside(__file__, "hooks.sh"),),
+        workdir="." if keeps_folder and site.workdir else site.workdir,
+        hooks=(
+            script_beside(__file__, "hooks.sh"),
+            function("find_unit", [f"gpulane_unit={unit}"]),
+        ),
         parameters={
-            "submit_dir": site.workdir or ".",
+            "submit_dir": None if keeps_folder else site.workdir or ".",
+            "is_as_written": run.job.as_written is not None,
             "ids_variable": ids_variable,
             "sizes_from_one": " ".join(map(str, sizes_from_one)),
             "cancel_file": cancel_file(run.round),

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulane.errors import Refused
+from gpulane.gpu.card import GpuRequest, Host
 from gpulane.job.model import Job
 from gpulane.job.units import time_text
 from gpulane.launch.script import KILL_DELAY_S
@@ -14,7 +16,7 @@ from gpulane.launch.site import Run
 from gpulane.schedulers.gridengine.cluster import Complex, GridEngineCluster, Instance
 from gpulane.schedulers.gridengine.format import write
 from gpulane.schedulers.gridengine.native import Native
-from gpulane.targets.batch.cards import vetted
+from gpulane.targets.batch.cards import called_by, vetted
 from gpulane.targets.capacity import FORCE_ADVICE, able_hosts
 
 _MARGIN_S = 60  # h_rt ends in SIGKILL, so the launcher must be done with the outputs before it
@@ -23,11 +25,19 @@ _MARGIN_S = 60  # h_rt ends in SIGKILL, so the launcher must be done with the ou
 class GridEnginePlacement(Struct, frozen=True, kw_only=True):
     """What qsub must be told so that the job gets cards that fit."""
 
-    resources: dict[str, str]
-    pe: str | None
-    instances: tuple[str, ...]  # empty where any that Grid Engine picks will do
-    wall_time_s: int | None
-    warnings: tuple[str, ...]
+    resources: dict[str, str] = {}
+    pe: str | None = None
+    instances: tuple[str, ...] = ()  # empty where any that Grid Engine picks will do
+    wall_time_s: int | None = None
+    is_site_word: bool = False  # the job's model is the site's own name for its cards
+    warnings: tuple[str, ...] = ()
+
+
+def asks_anything(job: Job) -> bool:
+    """Whether gpulane has a request to spell. For a qsub script, only a flag gives it one."""
+    asks_for_gpus = job.hand_over and job.gpus.count > 0
+    asks = (asks_for_gpus, job.cpus, job.memory_mib, job.time_s, job.hosts)
+    return not job.as_written or any(asks)
 
 
 def place(
@@ -42,23 +52,32 @@ def place(
 
     `pes` has the single-host parallel environments, best first, with their queue instances.
     """
-    job = run.job
+    job = run.job if run.job.hand_over else replace(run.job, gpus=GpuRequest(count=0))
     own = {c.name for c in cluster.complexes.values() if {c.name, c.shortcut} & native.resources}
     if job.gpus.count and not cluster.gpu:
         raise Refused(
             "Grid Engine has no consumable resource that looks like GPUs",
             fix="Name it with the target's 'gpu_resource', or add --gpus 0. 'qconf -sc' lists all.",
         )
-    hosts, warnings = vetted(job, cluster.idle_hosts(), force=force)
+    hosts, is_site_word = _called_cards(job, cluster.idle_hosts())
+    any_model = replace(job, gpus=replace(job.gpus, models=()))
+    if hosts:
+        hosts, warnings = vetted(any_model if is_site_word else job, hosts, force=force)
+    else:
+        is_plain = job.gpus == GpuRequest(count=job.gpus.count)
+        warnings = [] if is_plain else ["Grid Engine shows no hosts, so a task checks its own card"]
     names = {host.host for host in hosts}
-    able = [i for i in cluster.instances if i.host.host in names and able_hosts(job, [i.host])]
+    able = [
+        i for i in cluster.instances if i.host.host in names and able_hosts(any_model, [i.host])
+    ]
     pe = None if native.slots or (job.cpus or 1) == 1 else _choose_pe(pes, able)
     able = [instance for instance in able if not pe or instance.name in pes[pe]]
     able = _with_time(able, None if "h_rt" in own else run.unit_time_s, force)
     wall_time_s = _wall_time_s(run, able)
     resources = _resources(job, cluster, native.slots or job.cpus or 1, warnings)
     resources |= {"h_rt": write.time_text(wall_time_s)} if wall_time_s else {}
-    forced = _choose_forced(able, {*resources, *own}, cluster)
+    is_ours = not job.as_written or job.gpus.count  # a script's own request names what is forced
+    forced = _choose_forced(able, {*resources, *own}, cluster) if is_ours else {}
     is_narrowed = bool(job.hosts) or any(
         len(instance.host.gpus) >= job.gpus.count > 0 and instance.host.host not in names
         for instance in cluster.instances
@@ -69,8 +88,23 @@ def place(
         pe=pe,
         instances=(tuple(i.name for i in able) or forced_hosts) if is_narrowed else (),
         wall_time_s=None if "h_rt" in own else wall_time_s,
+        is_site_word=is_site_word,
         warnings=tuple(warnings),
     )
+
+
+def _called_cards(job: Job, hosts: list[Host]) -> tuple[list[Host], bool]:
+    """The hosts, and whether each of the job's models is the site's own name for some cards.
+
+    If so, each host has only the cards of those names.
+    """
+    models, names = job.gpus.models, {gpu.name for host in hosts for gpu in host.gpus}
+    if not models or not all(called_by([model], names) for model in models):
+        return hosts, False
+    return [
+        replace(host, gpus=tuple(gpu for gpu in host.gpus if called_by(models, [gpu.name])))
+        for host in hosts
+    ], True
 
 
 def _choose_pe(pes: Mapping[str, Sequence[str]], able: Sequence[Instance]) -> str:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
-from shlex import quote
+from shlex import join, quote
 
 from gpulane.errors import Refused
+from gpulane.job.model import Job
 from gpulane.launch.site import Run
 from gpulane.schedulers.gridengine import queue
 from gpulane.schedulers.gridengine.format import write
@@ -14,6 +16,7 @@ from gpulane.schedulers.gridengine.native import Native
 from gpulane.schedulers.gridengine.placement import GridEnginePlacement
 from gpulane.targets.batch.array import Array, Command
 from gpulane.targets.batch.handle import LOG
+from gpulane.targets.batch.spool import Place
 
 
 def tag(run: Run) -> str:
@@ -30,8 +33,9 @@ def resources(
 ) -> list[list[str]]:
     """The options that qsub and qrsh share. The job's own come last, and so win."""
     job = run.job
+    unnamed = job.as_written.file_name if job.as_written else f"gpulane-{run.id}"
     wanted = {
-        "-N": [write.job_name(job.name or f"gpulane-{run.id}")],
+        "-N": [write.job_name(job.name or unnamed)],
         "-P": [project or ""],
         "-q": [",".join(placement.instances or queues)],
         "-pe": [placement.pe or "", str(job.cpus)],
@@ -39,32 +43,47 @@ def resources(
     ours = [[name, *values] for name, values in wanted.items() if values[0]]
     ours = [option for option in ours if option[0] == "-q" or not native.has(option[0])]
     ours += [["-l", f"{name}={value}"] for name, value in placement.resources.items()]
-    return ours + native.options
+    return sorted(ours + native.options, key=lambda option: option != ["-clear"])
 
 
-def batch_script(run: Run, options: list[list[str]], folder: str) -> str:
-    """The script that qsub gets. Its argument is the first unit of its part."""
+def batch_script(run: Run, options: list[list[str]], place: Place) -> str:
+    """The script that qsub gets. Its argument is the first unit of its part.
+
+    It reads the same in sh and csh, since a native script's own shell runs it.
+    """
+    folder = place.folder
     if found := re.search(r"\$(HOME|USER|JOB_ID|JOB_NAME|HOSTNAME|TASK_ID)", folder):
         raise Refused(
             f"Grid Engine would expand {found[0]} in the job's folder {folder}",
             fix="Give the target a 'spool' folder without it; ~ stands for your home.",
         )
-    own = [["-S", "/bin/sh"], ["-cwd"], ["-o", LOG], ["-j", "y"], ["-ac", tag(run)]]
-    unit = "$(($1 + SGE_TASK_ID - 1))" if run.job.is_array else "0"
+    tracking = [["-ac", tag(run)]]
+    if not run.job.is_written("streams"):
+        tracking += [["-cwd"], ["-o", LOG], ["-j", "y"]]
+    elif not run.job.is_written("workdir") and _has_other_workdir(run.job):
+        tracking.append(["-wd", place.workdir or run.job.workdir])
+    if not run.job.as_written:
+        tracking.append(["-S", "/bin/sh"])
     return "\n".join(
         [
             "#!/bin/sh",
-            *("#$ " + " ".join(map(write.quote, option)) for option in own + options),
-            write.without_directives(f'exec /bin/sh {quote(folder)}/launch.sh "{unit}"\n'),
+            *("#$ " + " ".join(map(write.quote, option)) for option in options + tracking),
+            write.without_directives(f'exec /bin/sh {quote(folder)}/launch.sh "$1"\n'),
         ]
     )
 
 
+def _has_other_workdir(job: Job) -> bool:
+    """Whether a flag has given a native script a folder other than its submit folder."""
+    start = job.as_written.submit_folder if job.as_written else None
+    return not start or os.path.realpath(start) != os.path.realpath(job.workdir)
+
+
 def submit_command(run: Run, native: Native, array: Array) -> Command:
     options = []
-    if run.job.is_array:
-        options += ["-t", f"1-{array.count}"]
-    if array.limit:
+    if run.job.is_array and array.indices:
+        options += ["-t", array.indices]
+    if array.limit and array.indices:
         options += ["-tc", str(array.limit)]
     if array.is_held:
         options.append("-h")
@@ -77,6 +96,12 @@ def submit_command(run: Run, native: Native, array: Array) -> Command:
     if holds:
         options += ["-hold_jid", ",".join(holds)]
     return ("qsub", "-terse", *options, array.script, str(array.first))
+
+
+def trial_script(options: list[list[str]]) -> str:
+    """A script that asks if any queue could run such a job. qsub's `-w v` submits nothing."""
+    words = (word for option in options for word in option)
+    return f"{join(['qsub', *words, '-w', 'v', '-b', 'y', 'true'])} 2>&1 && echo taken || :"
 
 
 def shell_command(options: list[list[str]]) -> Command:

@@ -10,7 +10,10 @@ from shlex import quote
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
+from gpulane.formats.contract import ArraySyntax
 from gpulane.gpu.card import Host
+from gpulane.job.model import Job
+from gpulane.launch.site import Run
 from gpulane.schedulers.gridengine import assignment, cluster, placement, queue, request, stopping
 from gpulane.schedulers.gridengine.handle import GridEngineExtra, GridEngineHandle
 from gpulane.schedulers.gridengine.native import Native
@@ -21,19 +24,17 @@ from gpulane.targets.batch import sending
 from gpulane.targets.batch.array import ArrayPlan, ArrayTarget
 from gpulane.targets.batch.handle import PartState
 from gpulane.targets.batch.spool import Place
-from gpulane.targets.contract import Submission
+from gpulane.targets.contract import SiteAdvice, Submission
 
 # Drops the variables of a job that this client may itself be running in.
 _SCRUB = """\
-for name in $(env | sed -En 's/^(SGE_(O_|HGR_|TASK_|JOB_|STD|CWD_|GPU)[A-Za-z0-9_]*)=.*/\\1/p'); do
-    unset "$name"
-done
-[ -z "${JOB_ID-}" ] || unset JOB_ID NSLOTS PE_HOSTFILE CUDA_VISIBLE_DEVICES
-export SGE_SINGLE_LINE=1 LC_ALL=C"""
+unset _gl_none $(env | sed -En 's/^(SGE_(O_|HGR_|TASK_|JOB_|STD|CWD_|GPU)[A-Za-z0-9_]*)=.*/\\1/p')
+[ -z "${JOB_ID-}" ] || unset JOB_ID NSLOTS PE_HOSTFILE CUDA_VISIBLE_DEVICES"""
 _SINGLE_HOST_PES = """\
 for pe in $(qconf -spl); do
     qconf -sp "$pe" | grep -q '^allocation_rule *\\$pe_slots' && echo "$pe" $(qselect -pe "$pe")
 done; :"""
+_MOST_PROJECTS = 20
 _USUAL_PES = ("smp", "openmp", "threaded", "shared", "omp")
 
 
@@ -45,8 +46,10 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
     id_filter = "sed -En 's/^([0-9]+)([.][0-9:-]+)?$/\\1/p'"
     outage = r"commlib|unable to (contact|send message to) qmaster|gdi request|timeout|timed out"
     limit = r"only \d+ jobs are allowed"
-    preamble = _SCRUB
+    preamble = f"{_SCRUB}\nexport SGE_SINGLE_LINE=1 LC_ALL=C"
+    submit_preamble = _SCRUB
     script_suffix = "qsub"
+    array_syntax = ArraySyntax("SGE_TASK_ID", lowest=1)
     release = ("qrls",)
 
     def hosts(self) -> list[Host]:
@@ -54,26 +57,47 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
 
     def plan_arrays(self, submission: Submission, place: Place) -> ArrayPlan[GridEngineHandle]:
         run, native = place.run, Native(place.run.job)
+        chosen, found = self._place(run, native, force=submission.force)
         queues = native.queues or self._queues
-        found, (config, pes) = self._survey(
-            queues,
-            "qconf -sconf" if run.units > 1 else ":",
-            self._pe_query() if (run.job.cpus or 1) > 1 else ":",
-        )
-        chosen = placement.place(run, found, native, _parse_pes(pes), force=submission.force)
         options = request.resources(run, chosen, queues, self.settings.project, native)
-        site = self.site(submission, place)
+        site = replace(self.site(submission, place), checks_model=not chosen.is_site_word)
+        [config] = self.survey("qconf -sconf") if run.units > 1 else [""]
         cap = re.search(r"^max_aj_tasks +(\d+)", config, re.MULTILINE)
         return ArrayPlan(
-            handle=GridEngineHandle(extra=GridEngineExtra(request.tag(run), chosen.wall_time_s)),
-            site=launch_site(site, run, found.gpu, self._sizes_from_one(found)),
-            script="" if run.interactive else request.batch_script(run, options, place.folder),
+            handle=GridEngineHandle(
+                extra=GridEngineExtra(request.tag(run), chosen.wall_time_s or _own_time_s(run.job)),
+                is_judged=bool(found.instances) and not (run.job.as_written or chosen.is_site_word),
+            ),
+            site=launch_site(
+                site, run, self.unit_word(run), found.gpu, self._sizes_from_one(found)
+            ),
+            script="" if run.interactive else request.batch_script(run, options, place),
             submit_command=partial(request.submit_command, run, native),
             shell_command=request.shell_command(options),
             array_size=int(cap[1]) if cap else None,
-            is_held_by_user=native.has("-h"),
+            release=() if native.has("-h") else None,
             warnings=chosen.warnings,
         )
+
+    def try_out(self, defaults: Job) -> list[SiteAdvice]:
+        run, native = Run(id="trial", token="", job=defaults), Native(defaults)
+        try:
+            chosen, _ = self._place(run, native, force=False)
+        except Refused as refusal:
+            return [SiteAdvice(f"a job with one GPU would be refused: {refusal}")]
+        queues, project = native.queues or self._queues, self.settings.project
+        options = request.resources(run, chosen, queues, project, native)
+        if (said := self._refusal_of(options)) is None:
+            return []
+        if not defaults.time_s and self._refusal_of([*options, ["-l", "h_rt=3600"]]) is None:
+            finding = "the site wants each job to have a time limit"
+            return [SiteAdvice(finding, ("--default", "time=1h"))]
+        projects = [] if project else self.survey("qconf -sprjl")[0].split()
+        for name in projects[:_MOST_PROJECTS]:
+            if self._refusal_of([*options, ["-P", name]]) is None:
+                finding = f"the site wants a project. It has: {', '.join(projects)}"
+                return [SiteAdvice(finding, ("--project", name))]
+        return [SiteAdvice(f"the site refuses a trial job with one GPU: {said}")]
 
     def queue_script(self, handles: Sequence[GridEngineHandle]) -> str:
         return queue.QUERY
@@ -130,6 +154,24 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
     def _queues(self) -> list[str]:
         return (self.settings.queue or "").replace(",", " ").split()
 
+    def _place(
+        self, run: Run, native: Native, *, force: bool
+    ) -> tuple[placement.GridEnginePlacement, cluster.GridEngineCluster]:
+        """Where the round runs, and what the site has told. A script of its own asks it little."""
+        if not placement.asks_anything(run.job):
+            [table] = self.survey(cluster.COMPLEXES)
+            return placement.GridEnginePlacement(), cluster.parse_cluster(table, "", self.settings)
+        pe_query = self._pe_query() if (run.job.cpus or 1) > 1 else ":"
+        found, [pes] = self._survey(native.queues or self._queues, pe_query)
+        return placement.place(run, found, native, _parse_pes(pes), force=force), found
+
+    def _refusal_of(self, options: list[list[str]]) -> str | None:
+        """What qsub says against a job with these options, if anything."""
+        [reply] = self.ask(request.trial_script(options))
+        if self.is_outage(reply.text):
+            raise self.no_answer(reply)
+        return None if reply.text.split()[-1:] == ["taken"] else reply.complaint
+
     def _sizes_from_one(self, found: cluster.GridEngineCluster) -> list[int]:
         if not found.gpu or found.gpu.type != "RSMAP":
             return []
@@ -146,15 +188,13 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
     ) -> tuple[cluster.GridEngineCluster, list[str]]:
         """What the user may use of these queues, or of all, and the output of further scripts."""
         chosen = f" -q {quote(','.join(queues))}" if queues else ""
-        table, listing, usable, *others = self.ask(
-            cluster.COMPLEXES, cluster.QUEUES, f'qselect -U "$(id -un)"{chosen} || :', *more
+        table, listing, usable, *others = self.survey(
+            cluster.COMPLEXES, cluster.QUEUES, f'qselect -U "$(id -un)"{chosen}', *more
         )
-        found = cluster.parse_cluster(table.text, listing.text, self.settings)
-        names = set(usable.text.split())
+        found = cluster.parse_cluster(table, listing, self.settings)
+        names = set(usable.split())
         instances = [instance for instance in found.instances if instance.name in names]
-        if not instances and self.is_outage(usable.errors):
-            raise self.no_answer(usable)
-        if queues and not instances:
+        if queues and found.instances and not instances:
             known = dict.fromkeys(instance.name.partition("@")[0] for instance in found.instances)
             raise Refused(
                 f"Grid Engine has no queue '{','.join(queues)}' that you may use",
@@ -164,7 +204,11 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
         if found.gpu and any(instance.holders for instance in instances):
             [able] = self.ask(f"qselect -l {quote(found.gpu.name)}=1 || :")
             found = found.with_gpus_only_in(able.text.split()) if able.output else found
-        return found, [reply.text for reply in others]
+        return found, others
+
+
+def _own_time_s(job: Job) -> int | None:
+    return job.as_written.time_s if job.as_written else None
 
 
 def _parse_pes(output: str) -> dict[str, list[str]]:

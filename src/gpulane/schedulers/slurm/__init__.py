@@ -22,7 +22,9 @@ _SUPPORTS = {
     **honoured("inputs", "data", "outputs", "discard", "mounts", "pass_env"),
     **honoured("array", "max_parallel", "pack", "retries", "after", "nodes", "hosts", "shell"),
     "gpus.cuda": CUDA_CHECKED_ON_NODE,
-    "gpus.share": Support("no", "Slurm gives each job whole GPUs"),
+    "gpus.share": Support(
+        "no", "Slurm shares a card only where the site offers shards or MPS", unless="share_gpus"
+    ),
 }
 
 

@@ -2,9 +2,16 @@
 
 before_unit() {
     gpulane_unit=${GPULANE_UNIT-} gpulane_host=${SLURMD_NODENAME-}
-    # --export=NONE would otherwise pass down to the job's own srun.
-    export SLURM_EXPORT_ENV=ALL SLURM_SUBMIT_DIR="$_hook_submit_dir"
+    [ -z "$_hook_submit_dir" ] || export SLURM_SUBMIT_DIR="$_hook_submit_dir"
+    [ -z "$_hook_is_as_written" ] || { unset GPULANE_UNIT; return; }
+    # An --export among the job's own options would otherwise pass down to srun.
+    export SLURM_EXPORT_ENV=ALL
     [ "$_hook_nodes" -eq 1 ] || export_rendezvous
+}
+
+# Where Slurm assigns no GPUs, this variable can only be the submitter's own.
+offered_gpus() {
+    [ -z "$_hook_assigns_gpus" ] || printf %s "${CUDA_VISIBLE_DEVICES-}"
 }
 
 # Tells the job's processes where the first node is, under the names that PyTorch reads.
@@ -30,6 +37,7 @@ on_each_node() {
 # Waits for the signal of a preemption that has begun. One with a GraceTime warns srun's steps
 # alone, so the command may end, even with code 0, before the launcher hears.
 after_command() {
+    [ -z "$_hook_is_as_written" ] || ask_if_stopped
     [ -z "$gpulane_is_node_share$gpulane_timed_out" ] || return 0
     # A success on one node is taken at its word, which spares most tasks a query.
     [ "$gpulane_code" -ne 0 ] || [ "${SLURM_JOB_NUM_NODES-}" != 1 ] || return 0
@@ -39,7 +47,22 @@ after_command() {
     done
 }
 
-is_preempted() {
-    set -- "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
-    squeue --noheader --jobs="$1" --Format=PreemptTime 2>/dev/null | grep -q '[0-9]'
+# Only Slurm knows if an sbatch script was stopped. Its SIGTERM may be the warning that it asked for,
+# and one that requeues itself may end before any signal comes.
+ask_if_stopped() {
+    case $(own_field State) in
+        RUNNING* | SIGNALING* | CONFIGURING* | RESIZING*) gpulane_stopping='' ;;
+        [A-Z]*) gpulane_stopping=1 ;;
+    esac
 }
+
+is_preempted() {
+    own_field PreemptTime | grep -q '[0-9]'
+}
+
+# Prints one of squeue's fields for this job.
+own_field() (
+    unset SLURM_CLUSTERS SQUEUE_ACCOUNT SQUEUE_NAMES SQUEUE_PARTITION SQUEUE_QOS SQUEUE_USERS
+    set -- "$1" "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+    squeue --noheader --states=all --jobs="$2" --Format="$1" 2>/dev/null | head -n 1
+)

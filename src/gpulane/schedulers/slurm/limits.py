@@ -10,20 +10,23 @@ from msgspec import Struct
 STALL = "sleeping and retrying"  # what sbatch says at MaxJobCount
 # SubmitJob is in the name of each QoS or account limit.
 REFUSAL = f"{STALL}|SubmitJob|MaxJobCount|Resource temporarily unavailable"
+QUERY = "scontrol show config"
 _USUAL_ARRAY_SIZE = 1001
 
 
 class Limits(Struct, frozen=True):
     array_size: int
     job_count: int | None
+    largest_index: int | None
 
 
 def parse_limits(config: str) -> Limits:
-    """Read the limits in the output of `scontrol show config`."""
+    """Read the limits in the output of QUERY."""
     sizes = re.findall(r"(?:^MaxArraySize *= |max_array_tasks=)(\d+)", config, re.MULTILINE)
     count = re.search(r"^MaxJobCount *= (\d+)", config, re.MULTILINE)
     size = min(map(int, sizes), default=_USUAL_ARRAY_SIZE)
-    return Limits(size or 1, int(count[1]) if count else None)
+    bound = re.search(r"^MaxArraySize *= (\d+)", config, re.MULTILINE)
+    return Limits(size or 1, int(count[1]) if count else None, int(bound[1]) - 1 if bound else None)
 
 
 def room_script(batch_script: str, most: int) -> str:

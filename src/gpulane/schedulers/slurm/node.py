@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from msgspec.structs import replace
 
+from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job
 from gpulane.launch.shell import script_beside
 from gpulane.launch.site import Site
+from gpulane.schedulers.slurm import request
 
 # How the nodes of a job find each other. torchrun reads those that start with PET_.
 _RENDEZVOUS_NAMES = (
@@ -15,16 +17,26 @@ _RENDEZVOUS_NAMES = (
 )
 
 
-def launch_site(site: Site, job: Job) -> Site:
-    """The site with Slurm's hooks."""
+def launch_site(site: Site, job: Job, way: request.Spelling, native: request.Options) -> Site:
+    """The site with Slurm's hooks, for a job that is asked for in this way."""
+    keeps_folder = job.is_written("streams")
+    if keeps_folder and site.workdir and request.is_in_pyxis(native):
+        site = replace(site, workdir=".")  # wherever Pyxis has started it
+    # A whole node comes with all its GPUs, of which a job that asks for some gets just those.
+    has_own = request.asks_for_gpus(native) or ("exclusive" in native and not job.gpus.count)
+    is_plain = job.gpus == GpuRequest(count=job.gpus.count)
     return replace(
         site,
         hooks=(script_beside(__file__, "hooks.sh"),),
         parameters={
-            "submit_dir": site.workdir or ".",
+            "submit_dir": None if keeps_folder else site.workdir or ".",
+            "is_as_written": job.as_written is not None,
+            "assigns_gpus": way.placement.has_gres and way.gpu_option != "none",
             "nodes": job.nodes,
             "spreads": job.spread,
             "processes_per_node": job.gpus.count or 1,
         },
         forwarded=("SLURM_JOB_ID", *(_RENDEZVOUS_NAMES if job.nodes > 1 else ())),
+        leaves_gpus=(has_own and is_plain) or bool(way.placement.share),
+        checks_model=not way.placement.is_site_word,
     )

@@ -20,6 +20,7 @@ _FIELDS = "NodeList Partition Available Time StateLong CPUs Memory Gres GresUsed
 QUERY = "sinfo --noheader --Node --Format='" + ",".join(f"{f}:|" for f in _FIELDS.split()) + "'"
 WITH_HIDDEN = f"{QUERY} --all"
 POLICIES = "scontrol --oneliner show partition"
+_FOR_GPUS = re.compile(r"(?<!no)(?<!non)(?<!no[-_])gpu", re.IGNORECASE)
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|maint|future|unknown|\*$")
 
 
@@ -29,6 +30,9 @@ class PartitionNode(Struct, frozen=True, kw_only=True):
     host: Host  # as if it were idle and well
     types: tuple[str, ...]  # the GRES type of each GPU; empty where it has none
     used: dict[str, int]  # by type
+    features: tuple[str, ...] = ()
+    shares: tuple[str, int] | None = None  # `shard` or `mps`, and how many of them make a card
+    has_gres: bool = True  # off where its GPUs are only likely, as Slurm counts none
     trouble: str | None
     partition: str
     is_default: bool
@@ -69,6 +73,34 @@ def on_offer(
     ]
 
 
+def with_likely_gpus(
+    nodes: Sequence[PartitionNode], names: CardNames, count: int
+) -> list[PartitionNode]:
+    """For a site without GRES: the nodes, with `count` cards on each that is likely to have any.
+
+    Those are the nodes that the target's `cards` name, or else those with a feature or a partition
+    that is named for GPUs, or else all.
+    """
+
+    def told(node: PartitionNode) -> str | None:
+        return names.of(node.host.host or "", node.partition)
+
+    def hinted(node: PartitionNode) -> str | None:
+        words = (*node.features, node.partition)
+        named = next((word for word in words if identify(word)), None)
+        return named or (UNNAMED if any(map(_FOR_GPUS.search, words)) else None)
+
+    evidence = next((find for find in (told, hinted) if any(map(find, nodes))), lambda _: UNNAMED)
+    labels = {node.host.host: label for node in nodes if (label := evidence(node))}
+    likely = []
+    for node in nodes:
+        label = labels.get(node.host.host)
+        gpus = (_card(label, "", []),) * count if label else ()
+        host = replace(node.host, gpus=gpus)
+        likely.append(replace(node, host=host, types=("",) * len(gpus), has_gres=False))
+    return likely
+
+
 def seconds(text: str) -> int | None:
     """Read a time such as `2-12:00:00` or `30:00`. None for `infinite`."""
     if not (found := re.fullmatch(r"(?:(\d+)-)?(?:(\d+):)?(\d+):(\d+)", text)):
@@ -79,7 +111,7 @@ def seconds(text: str) -> int | None:
 
 def _node(row: list[str], names: CardNames) -> PartitionNode:
     name, partition, available, time, state, cpus, memory, gres, used, features, reason, *_ = row
-    types = tuple(kind for kind, count in _gpus(gres) for _ in range(count))
+    types = tuple(kind for kind, count in _counts(gres, "gpu") for _ in range(count))
     # A feature can speak for the cards only where they are all alike.
     hints = features.split(",") if len(set(types)) == 1 else []
     cards = {kind: _card(names.of(kind, name), kind, hints) for kind in set(types)}
@@ -93,7 +125,9 @@ def _node(row: list[str], names: CardNames) -> PartitionNode:
             memory_mib=_number(memory) if memory != "1" else None,
         ),
         types=types,
-        used=dict(_gpus(used)),
+        used=dict(_counts(used, "gpu")),
+        features=tuple(features.split(",")) if features != "(null)" else (),
+        shares=_shares(gres, len(types)),
         trouble=f"the node is {state}{said}" if _OUT_OF_SERVICE.search(state) else None,
         partition=partition.removesuffix("*"),
         is_default=partition.endswith("*"),
@@ -102,11 +136,18 @@ def _node(row: list[str], names: CardNames) -> PartitionNode:
     )
 
 
-def _gpus(gres: str) -> Iterator[tuple[str, int]]:
-    """Each GPU type and its count in GRES such as `gpu:a100:4(S:0-1),gpu:(null):2,mps:400`."""
+def _shares(gres: str, cards: int) -> tuple[str, int] | None:
+    for name in ("shard", "mps"):
+        if cards and (each := sum(count for _, count in _counts(gres, name)) // cards):
+            return name, each
+    return None
+
+
+def _counts(gres: str, wanted: str) -> Iterator[tuple[str, int]]:
+    """A resource's types and counts, in GRES such as `gpu:a100:4(S:0-1),gpu:(null):2,mps:400`."""
     for item in re.sub(r"\([^)]*\)", "", gres).split(","):
         name, *words = (word for word in item.split(":") if word != "no_consume")
-        if name.removeprefix("gres/") == "gpu":
+        if name.removeprefix("gres/") == wanted:
             count = int(words.pop()) if words and words[-1].isdecimal() else 1
             yield "".join(words[:1]), count
 
@@ -121,7 +162,13 @@ def _card(told: str | None, kind: str, features: list[str]) -> Gpu:
     named = [f for f in features if identify(f) and own.model in (None, parse(f).model)]
     sized = [feature for feature in named if parse(feature).size_gb]
     label = next(iter(sized or ([] if own.model else named)), kind or UNNAMED)
-    return from_label(label.upper() if identify(label) else label)
+    if not (card := identify(label)):
+        return from_label(label)
+    # A size may be a feature of its own, as in `volta,32gb`. So may the node's memory.
+    sizes = (found[1] for feature in features if (found := re.fullmatch(r"(?i)(\d+)gb?", feature)))
+    known = [size.gb for size in model.sizes] if (model := parse(label).model) else []
+    size = next((gb for gb in map(int, sizes) if gb in known and gb != card.size_gb), None)
+    return from_label(f"{label.upper()}-{size}GB" if size and not sized else label.upper())
 
 
 def _number(text: str) -> int | None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from shlex import quote
 
 from msgspec.structs import replace
 
@@ -15,6 +16,7 @@ from gpulane.targets.outcome import Phase
 _MINE = 'squeue --noheader --all --states=all --user="$(id -u)"'
 QUERY = f"{_MINE} --format='%F|%K|%T|%S|%r|%Z|%o'"
 SCRIPTS = f"{_MINE} --sort=i --format='%F %o'"
+ALL_CLUSTERS = "$(sacctmgr --noheader --parsable2 show clusters format=Cluster)"
 # A job's folder is its working folder in Slurm, and holds its script. Either gives the token.
 _TOKEN = re.compile(r"/\d+-(\w+)(?:\||/job\.\d+\.sbatch\b|$)")
 
@@ -34,7 +36,7 @@ _DEPENDENCY_FAILED = "a job that it depends on has failed"
 _ENDS_BY_REASON = {
     ("CANCELLED", "DependencyNeverSatisfied"): _DEPENDENCY_FAILED,
     ("FAILED", "JobLaunchFailure"): (
-        "Slurm could not launch it, or it was killed; can its node write to the job's folder?"
+        "Slurm could not launch it, or it was killed; can its node write the job's output files?"
     ),
 }
 _REASONS_BY_STATE = {
@@ -61,7 +63,7 @@ _REASONS = {
     ReasonCode.HELD: {
         "JobHeldUser": "it is held; 'scontrol release' lets it go",
         "JobHeldAdmin": "an administrator holds it",
-        # --export=NONE has the node log in as the user first.
+        # With --export=NONE, the node logs in as the user first.
         r"user.env.retrieval.*": (
             "Slurm holds it, as your login scripts failed or hung on its node"
         ),
@@ -108,14 +110,17 @@ def expected_start(output: str, token: str) -> str | None:
     return min((start for start in starts if start[:1].isdecimal()), default=None)
 
 
-def history_query(ids: Sequence[str]) -> str:
+def history_query(ids: Sequence[str], clusters: str | None) -> str:
     """A script that prints how these jobs ended. It fails where there is no slurmdbd."""
-    fields = "JobID,State,WorkDir"
-    return f"sacct --noheader --parsable2 --allocations --format={fields} --jobs={','.join(ids)}"
+    query = f"sacct --noheader --parsable2 --allocations --jobs={','.join(ids)}"
+    query += f" --clusters={quote(clusters)}" if clusters else ""
+    query += " --format=JobID,State,WorkDir"
+    # A native script's token shows only in its submit line, which Slurm has kept since 21.08.
+    return f"{query},SubmitLine || {query}"
 
 
 def parse_history(output: str) -> list[PartState]:
-    found = re.findall(r"^(\d+)(?:_([^|\n]+))?\|([A-Z_]+)[^|\n]*(.*)", output, re.MULTILINE)
+    found = re.findall(r"^(\d+)(?:\+0|_([^|\n]+))?\|([A-Z_]+)[^|\n]*(.*)", output, re.MULTILINE)
     return [
         _state(id, indices, state, rest) for id, indices, state, rest in found if state in _ENDS
     ]

@@ -2,42 +2,55 @@
 
 from __future__ import annotations
 
+import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from shlex import quote
+
+from msgspec import Struct
 
 from gpulane.errors import Refused
 from gpulane.job.model import Job
 from gpulane.launch.script import KILL_DELAY_S
 from gpulane.launch.site import Run
 from gpulane.schedulers.slurm.format import write
-from gpulane.schedulers.slurm.format.options import LONG_NAMES
+from gpulane.schedulers.slurm.format.options import LONG_NAMES, further_directives
 from gpulane.schedulers.slurm.placement import SlurmPlacement
 from gpulane.targets.batch.array import Array, Command
 from gpulane.targets.batch.handle import LOG
+from gpulane.targets.batch.spool import Place
 
 Options = dict[str, str | None]  # by long name; None for a switch
 
+_IN_THE_COMMAND = "'gpulane logs' gives the output, or redirect it in the command."
+# The options that gpulane needs for itself: the advice, and the key that leaves each to a file.
 _RESERVED = {
-    "array": "Use 'array' or 'sweep'.",
-    "chdir": "Use 'workdir'.",
-    "clusters": "Add a target that logs in to that cluster.",
-    "error": "'gpulane logs' gives the output, or redirect it in the command.",
-    "output": "'gpulane logs' gives the output, or redirect it in the command.",
-    "input": "Redirect it in the command.",
-    "quiet": "Leave it out.",
-    "test-only": "Use --dry-run.",
-    "wait": "Use 'gpulane run'.",
-    "wrap": "Use 'command'.",
+    "array": ("Use 'array' or 'sweep'.", "array"),
+    "chdir": ("Use 'workdir'.", "streams"),
+    "error": (_IN_THE_COMMAND, "streams"),
+    "output": (_IN_THE_COMMAND, "streams"),
+    "input": ("Redirect it in the command.", "streams"),
+    "quiet": ("Leave it out.", ""),
+    "test-only": ("Use --dry-run.", ""),
+    "wait": ("Use 'gpulane run'.", ""),
+    "wrap": ("Use 'command'.", ""),
 }
 # Slurm refuses these beside ours, so ours makes way.
 _RIVALS = {
-    "gres": ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket"),
     "mem": ("mem-per-cpu", "mem-per-gpu"),
     "cpus-per-task": ("cpus-per-gpu",),
     "ntasks-per-node": ("ntasks", "ntasks-per-gpu"),
     "nodelist": ("nodefile",),
 }
+_GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
+
+
+class Spelling(Struct, frozen=True):
+    """One way to ask for a job."""
+
+    placement: SlurmPlacement
+    gpu_option: str  # one of settings.GPU_OPTIONS
+    options: Options  # gpulane's, with the job's own over them
 
 
 def native_options(job: Job) -> Options:
@@ -51,23 +64,57 @@ def native_options(job: Job) -> Options:
                 fix='Give each on its own, as in: native: {slurm: ["--account=lab", "--hold"]}.',
             )
         name = found[1] or LONG_NAMES[found[3]]
-        for reserved, fix in _RESERVED.items():
-            if reserved.startswith(name):  # sbatch takes abbreviations
+        # sbatch takes abbreviations.
+        name = "clusters" if len(name) > 6 and "clusters".startswith(name) else name
+        for reserved, (fix, key) in _RESERVED.items():
+            if reserved.startswith(name) and not job.is_written(key):
                 raise Refused(f"'native' can't hold --{reserved}: gpulane needs it", fix=fix)
         options[name] = found[2] if found[1] else found[4]
     return options
 
 
-def resources(run: Run, placement: SlurmPlacement, settings: Options, native: Options) -> Options:
+def asks_for_gpus(native: Options) -> bool:
+    """Whether the job's own options ask for GPUs, or for a part of one."""
+    resources = f"{native.get('gres')},{native.get('tres-per-task')}"
+    is_listed = re.search(r"(?:^|[,/:])(?:gpu|shard|mps)(?:[:=,]|$)", resources)
+    return bool(is_listed) or not native.keys().isdisjoint(_GPU_OPTIONS)
+
+
+def spellings(
+    run: Run,
+    placements: Sequence[SlurmPlacement],
+    settings: Options,
+    native: Options,
+    gpu_option: str | None,
+) -> list[Spelling]:
+    """The ways to ask for a job, the usual one first. `gpu_option` is the target's setting."""
+    job, found = run.job, dict[str, Spelling]()
+    # --gpus is a total, which Slurm may spread unevenly.
+    is_on_one_node = job.nodes == 1 and "ntasks" not in native
+    usual = ("gres", "gpus", "gpus-per-node") if is_on_one_node else ("gres", "gpus-per-node")
+    if gpu_option == "gpus" and not is_on_one_node:
+        gpu_option = "gpus-per-node"
+    for option in (gpu_option,) if gpu_option else usual:
+        for placement in placements:
+            options = _resources(run, placement, option, settings, native)
+            found.setdefault(repr(options), Spelling(placement, option, options))
+    return list(found.values())
+
+
+def _resources(
+    run: Run, placement: SlurmPlacement, gpu_option: str, settings: Options, native: Options
+) -> Options:
     """The options that sbatch and srun share. `settings` are the target's; `native` ones win."""
     job = run.job
+    is_implied = job.nodes == 1 and ("ntasks" in native or job.as_written)
     wanted = {
-        "job-name": re.sub(r"[^\w.+@=:, -]", "_", job.name or f"gpulane-{run.id}")[:200],
+        "job-name": _name(run),
         **settings,
         "partition": placement.partition,
-        "nodes": None if job.nodes == 1 and "ntasks" in native else job.nodes,
-        "ntasks-per-node": 1,
-        "gres": job.gpus.count and write.gres_text(job.gpus.count, placement.gres_type),
+        "nodes": None if is_implied or job.is_written("nodes") else job.nodes,
+        # Only where srun starts the command: Lightning, if it finds a count, starts no processes.
+        "ntasks-per-node": job.nodes > 1 and job.spread and 1,
+        "constraint": placement.feature,
         "cpus-per-task": job.cpus,
         "mem": job.memory_mib and write.size_text(job.memory_mib),
         "time": (wall_s := _wall_time_s(run, placement)) and write.time_text(wall_s),
@@ -79,36 +126,98 @@ def resources(run: Run, placement: SlurmPlacement, settings: Options, native: Op
         for name, value in wanted.items()
         if value and native.keys().isdisjoint(_RIVALS.get(name, ()))
     }
+    if job.gpus.count and job.hand_over and not asks_for_gpus(native):
+        ours |= _gpus(job.gpus.count, placement, gpu_option)
     merged = ours | native
-    if "exclude" in ours and "exclude" in native:
-        merged["exclude"] = f"{ours['exclude']},{native['exclude']}"
-    if "gres" in ours and "gres" in native and not re.search(r"\bgpu\b", native["gres"] or ""):
-        merged["gres"] = f"{ours['gres']},{native['gres']}"
+    for name in ours.keys() & native.keys() & {"exclude", "gres"}:
+        merged[name] = f"{ours[name]},{native[name]}"
+    if "constraint" in ours and (own := native.get("constraint")):
+        is_choice = "|" in own and "[" not in own
+        merged["constraint"] = f"{ours['constraint']}&" + (f"({own})" if is_choice else own)
     return merged
 
 
-def batch_script(options: Options, folder: str) -> str:
-    """The script that sbatch gets. Its argument is the first unit of its part."""
-    if "\\" in folder:
+def _name(run: Run) -> str:
+    """The job's name. An sbatch script's is by default that of its file, as under sbatch."""
+    job = run.job
+    if job.as_written and not job.name:
+        return " ".join(job.as_written.file_name.splitlines())
+    return re.sub(r"[^\w.+@=:, -]", "_", job.name or f"gpulane-{run.id}")[:200]
+
+
+def _gpus(count: int, placement: SlurmPlacement, option: str) -> Options:
+    """The option that asks for each node's GPUs."""
+    if placement.share:
+        return {"gres": placement.share}
+    if option == "exclusive":
+        return {"exclusive": None}
+    if option == "none" or not placement.has_gres:
+        return {}
+    gres = write.gres_text(count, placement.gres_type)
+    return {option: gres if option == "gres" else gres.removeprefix("gpu:")}
+
+
+def batch_script(job: Job, options: Options, place: Place, unit: str) -> str:
+    """The script that sbatch gets. `unit` is a shell word for the unit that it must run.
+
+    A native script's directives stand as they are, and `overrides` has what gpulane changes.
+    """
+    if "\\" in place.folder:
         raise Refused(
-            f"Slurm can't write to {folder}, which has a backslash in it",
+            f"Slurm can't write to {place.folder}, which has a backslash in it",
             fix="Give the target a 'spool' folder.",
         )
-    own: Options = {
-        "output": f"{folder.replace('%', '%%')}/{LOG}",
-        "open-mode": "append",
-        "export": "NONE",
-        "kill-on-invalid-dep": "yes",
-    }
-    directives = [write.directive_text(word) for word in words(own | options)]
-    return "\n".join(
-        [
-            "#!/bin/sh",
-            *(f"#SBATCH {directive}" for directive in directives),
-            'export GPULANE_UNIT="$(($1 + ${SLURM_ARRAY_TASK_ID:-0}))"',
-            f"exec /bin/sh {quote(folder)}/launch.sh\n",
-        ]
-    )
+    tracking = _tracking(job, place)
+    if job.as_written:
+        texts = [*words(tracking), *job.native.get("slurm", ())]
+    else:
+        texts = words(tracking | options | _folder_mount(job, options, place))
+    lines = [f"#SBATCH {write.directive_text(text)}" for text in texts]
+    if job.as_written and job.as_written.script:
+        lines += further_directives(job.as_written.script)
+    start = (f"export GPULANE_UNIT={unit}", f"exec /bin/sh {quote(place.folder)}/launch.sh")
+    return "\n".join(["#!/bin/sh", *lines, *start, ""])
+
+
+def overrides(job: Job, options: Options, native: Options, place: Place) -> Options:
+    """For a native script: what flags and settings add, which goes on sbatch's command line."""
+    if not job.as_written:
+        return {}
+    added = {name: value for name, value in options.items() if (name, value) not in native.items()}
+    workdir, start = place.workdir or job.workdir, job.as_written.submit_folder
+    is_elsewhere = start and posixpath.realpath(start) != posixpath.realpath(workdir)
+    if is_elsewhere and not job.is_written("workdir"):
+        added["chdir"] = workdir
+    return added | _folder_mount(job, native, place)
+
+
+def _tracking(job: Job, place: Place) -> Options:
+    """The options that gpulane needs for its own sake."""
+    options: Options = {}
+    if not job.is_written("streams"):
+        options |= {"output": f"{place.folder.replace('%', '%%')}/{LOG}", "open-mode": "append"}
+    if job.after or not job.as_written:
+        options["kill-on-invalid-dep"] = "yes"
+    return options
+
+
+def is_in_pyxis(native: Options) -> bool:
+    """Whether Pyxis starts the batch script, and so the launcher, in a container."""
+    return "container-image" in native or "container-name" in native
+
+
+def _folder_mount(job: Job, native: Options, place: Place) -> Options:
+    """Under Pyxis: the mounts, with those that the launcher needs."""
+    if not is_in_pyxis(native):
+        return {}
+    # A task's own folder has links into the cache, which lies beside the jobs' folders.
+    folders = [
+        place.folder if place.workdir else posixpath.dirname(posixpath.dirname(place.folder))
+    ]
+    if place.workdir and not job.is_written("streams"):
+        folders.append(place.workdir)
+    mounts = (native.get("container-mounts"), *(f"{folder}:{folder}" for folder in folders))
+    return {"container-mounts": ",".join(filter(None, mounts))}
 
 
 def words(options: Mapping[str, str | None]) -> list[str]:
@@ -122,26 +231,28 @@ def is_held(native: Options) -> bool:
     return any(len(name) > 1 and "hold".startswith(name) for name in native)
 
 
-def submit_command(run: Run, native: Options, array: Array) -> Command:
-    waits = []
-    if array.after:
-        waits.append(f"afterok:{':'.join(array.after)}")
-    if array.previous:
-        waits.append(f"afterany:{array.previous}")
+def submit_command(run: Run, native: Options, start: Command, array: Array) -> Command:
+    """`start` is sbatch, with any words before it and any options of the whole round."""
     options: Options = {}
     # The last goes unheld, since Slurm doesn't check that a held job fits any node.
     if array.is_held and not array.is_last:
         options["hold"] = None
-    if run.job.is_array:
-        options["array"] = f"0-{array.count - 1}" + (f"%{array.limit}" if array.limit else "")
-    if waits:
+    if run.job.is_array and array.indices:
+        options["array"] = array.indices + (f"%{array.limit}" if array.limit else "")
+    if waits := list(_waits(array)):
         options["dependency"] = ",".join(filter(None, [*waits, native.get("dependency")]))
-    return ("sbatch", "--parsable", *words(options), array.script, str(array.first))
+    return (*start, "--parsable", *words(options), array.script, str(array.first))
+
+
+def _waits(array: Array) -> Iterator[str]:
+    if array.after:
+        yield f"afterok:{':'.join(array.after)}"
+    if array.previous:
+        yield f"afterany:{array.previous}"
 
 
 def shell_command(options: Options, folder: str) -> Command:
-    kept = "--export=HOME,USER,LOGNAME,SHELL,PATH,TERM,LANG"
-    return ("srun", "--pty", kept, *words(options), "/bin/sh", f"{folder}/launch.sh")
+    return ("srun", "--pty", *words(options), "/bin/sh", f"{folder}/launch.sh")
 
 
 def _wall_time_s(run: Run, placement: SlurmPlacement) -> int | None:

@@ -7,39 +7,44 @@ from collections.abc import Sequence
 from functools import partial
 from shlex import quote
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from gpulane.errors import Refused
+from gpulane.formats.contract import ArraySyntax
 from gpulane.gpu.card import Host
-from gpulane.schedulers.slurm import limits, nodes, placement, queue, request
+from gpulane.job.model import Job
+from gpulane.launch.site import Run
+from gpulane.schedulers.slurm import environment, limits, nodes, placement, queue, request, trial
+from gpulane.schedulers.slurm.environment import on_clusters
+from gpulane.schedulers.slurm.handle import SlurmHandle
 from gpulane.schedulers.slurm.node import launch_site
-from gpulane.schedulers.slurm.placement import ANY_PARTITION
+from gpulane.schedulers.slurm.placement import ANY_PARTITION, SlurmPlacement
+from gpulane.schedulers.slurm.request import Options, Spelling
 from gpulane.schedulers.slurm.settings import SlurmSettings
 from gpulane.targets.batch.array import ArrayPlan, ArrayTarget
-from gpulane.targets.batch.handle import BatchHandle, PartState
+from gpulane.targets.batch.handle import PartState
 from gpulane.targets.batch.sending import limit_advice
 from gpulane.targets.batch.spool import Place
 from gpulane.targets.batch.target import BatchRequest
-from gpulane.targets.contract import Submission
+from gpulane.targets.contract import Receipt, SiteAdvice, Submission
 
 _SETTINGS = ("partition", "account", "qos")
-# Sites tell their users to set these, so they count, but as options that a dry run shows.
-_DEFAULTS = {name: f"SBATCH_{name.upper()}" for name in (*_SETTINGS, "reservation")}
-# Drops the variables that would change what Slurm's commands do or print.
-_SCRUB = """\
-for name in $(env | sed -En 's/^((SLURMD?|SBATCH|SRUN|SQUEUE|SINFO|SCANCEL|SACCT)_[A-Z0-9_]*)=.*/\\1/p'); do
-    case $name in
-        SLURM_CONF | SLURM_CONF_SERVER | SLURM_CLUSTERS | SLURM_JWT) ;;
-        SBATCH_PARTITION | SBATCH_ACCOUNT | SBATCH_QOS | SBATCH_RESERVATION)
-            [ -n "${SLURM_JOB_ID-}$in_job" ] || eval "own_$name=\\$$name"; unset "$name" ;;
-        SLURM_JOB_ID) in_job=1; unset "$name" ;;
-        *) unset "$name" ;;
-    esac
-done
-export SLURM_BITSTR_LEN=0 LC_ALL=C"""  # noqa: E501
 _OWN_PLACEMENT = {"constraint", "nodelist", "reservation"}  # may rule out the partition we'd pick
+_TRY_IT_OUT = "'gpulane targets add' tries a site out, and says which settings it needs."
 
 
-class SlurmTarget(ArrayTarget[BatchHandle]):
-    handle_type = BatchHandle
+class _Survey(Struct, frozen=True, kw_only=True):
+    """What a site has told. One that hides its nodes or partitions has none here."""
+
+    nodes: list[nodes.PartitionNode]
+    policies: str
+    variables: environment.Variables
+    limits: limits.Limits
+
+
+class SlurmTarget(ArrayTarget[SlurmHandle]):
+    handle_type = SlurmHandle
     settings: SlurmSettings
     title = "Slurm"
     program = "sbatch"
@@ -59,78 +64,137 @@ class SlurmTarget(ArrayTarget[BatchHandle]):
             "Give a shorter 'time'. It counts once for each retry and pack member.",
         ),
     )
-    preamble = f"in_job=\n{_SCRUB}"
+    preamble = environment.QUERY_PREAMBLE
+    submit_preamble = environment.SUBMIT_PREAMBLE
+    carries_environment = True
     script_suffix = "sbatch"
+    array_syntax = ArraySyntax("SLURM_ARRAY_TASK_ID", takes_lists=True)
     release = ("scontrol", "release")
 
     def hosts(self) -> list[Host]:
         is_named = self.settings.partition not in (None, ANY_PARTITION)
-        [listing] = self.ask(nodes.WITH_HIDDEN if is_named else nodes.QUERY)
-        return self._hosts(listing.text)
+        query = nodes.WITH_HIDDEN if is_named else nodes.QUERY
+        [listing] = self.survey(on_clusters(self.settings.cluster, query))
+        if not listing.strip():
+            raise Refused(
+                "Slurm doesn't show you its nodes", fix="Jobs can be submitted all the same."
+            )
+        return self._hosts(listing)
 
-    def plan_arrays(self, submission: Submission, place: Place) -> ArrayPlan[BatchHandle]:
+    def largest_index(self) -> int | None:
+        [config] = self.survey(on_clusters(self.settings.cluster, limits.QUERY))
+        return limits.parse_limits(config).largest_index
+
+    def plan_arrays(self, submission: Submission, place: Place) -> ArrayPlan[SlurmHandle]:
         run, job = place.run, place.run.job
         native = request.native_options(job)
-        known, policies, settings, most = self._survey(run.units)
-        partition = native.get("partition") or settings.get("partition")
-        if partition in (None, "", ANY_PARTITION):
-            known = nodes.on_offer(known, policies, (settings | native)["account"] or None)
-        if not partition and native.keys() & _OWN_PLACEMENT:
-            partition = ANY_PARTITION
-        time_s = None if "time" in native else run.unit_time_s
-        chosen = placement.place(job, known, partition, time_s, force=submission.force)
-        options = request.resources(run, chosen, settings, native)
-        script = request.batch_script(options, place.folder)
-        if most.job_count and run.units > most.job_count:
+        found = self._survey(run, native)
+        clusters = native.get("clusters") or self.settings.cluster or found.variables.clusters
+        self._refuse_after_elsewhere(submission, clusters)
+        ways = self._spellings(run, found, native, force=submission.force)
+        must_try = ways[1:] and (submission.tries_first or run.interactive)
+        way = (trial.first_taken(ways, self._attempt) if must_try else None) or ways[0]
+        script = request.batch_script(job, way.options, place, self.unit_word(run))
+        if (most := found.limits.job_count) and run.units > most:
             raise Refused(
-                f"Slurm holds at most {most.job_count} jobs (MaxJobCount), and this array "
+                f"Slurm holds at most {most} jobs (MaxJobCount), and this array "
                 f"would be {run.units}",
-                fix=limit_advice(run, self._room(script, min(run.units, most.array_size))),
+                fix=limit_advice(run, self._room(script, min(run.units, found.limits.array_size))),
             )
+        start = ("sbatch", *request.words(request.overrides(job, way.options, native, place)))
+        if job.as_written:
+            start = (*found.variables.prefix(keeps_streams=job.is_written("streams")), *start)
         return ArrayPlan(
-            handle=BatchHandle(),
-            site=launch_site(self.site(submission, place), job),
+            handle=SlurmHandle(clusters=clusters, is_judged=way.placement.is_judged),
+            site=launch_site(self.site(submission, place), job, way, native),
             script=script,
-            submit_command=partial(request.submit_command, run, native),
-            shell_command=request.shell_command(options, place.folder),
-            array_size=most.array_size,
-            is_held_by_user=request.is_held(native),
-            warnings=chosen.warnings,
+            submit_command=partial(request.submit_command, run, native, start),
+            shell_command=request.shell_command(way.options, place.folder),
+            array_size=found.limits.array_size,
+            release=() if request.is_held(native) else _release_command(clusters),
+            warnings=way.placement.warnings,
         )
 
-    def queue_script(self, handles: Sequence[BatchHandle]) -> str:
-        return queue.QUERY
+    def submit(self, submission: Submission, request: BatchRequest[SlurmHandle]) -> Receipt:
+        """Send the request. If the site refuses it and takes another spelling, send that."""
+        try:
+            return super().submit(submission, request)
+        except Refused as refusal:
+            other = self.plan(replace(submission, tries_first=True))
+            if (other.files, other.commands) == (request.files, request.commands):
+                if not refusal.fix and not submission.run.job.as_written:
+                    refusal.fix = _TRY_IT_OUT
+                raise
+        for name, content in other.files.items():
+            submission.folder.write(name, content)
+        return super().submit(submission, other)
+
+    def try_out(self, defaults: Job) -> list[SiteAdvice]:
+        run = Run(id="trial", token="", job=defaults)
+        native = request.native_options(defaults)
+        found = self._survey(run, native)
+        advice = self._advice_on(found.nodes)
+        try:
+            ways = self._spellings(run, found, native, force=False)
+        except Refused as refusal:
+            return [*advice, SiteAdvice(f"a job with one GPU would be refused: {refusal.message}")]
+        settings = {name: ways[0].options.get(name) for name in (*_SETTINGS, "clusters")}
+        [whole_node] = request.spellings(run, [ways[0].placement], settings, native, "exclusive")
+        accounts = self.ask_accounts(trial.ACCOUNTS)
+        return advice + trial.needs(ways, whole_node, accounts, self._attempt)
+
+    def queue_script(self, handles: Sequence[SlurmHandle]) -> str:
+        clusters = dict.fromkeys(handle.clusters for handle in handles)
+        return " && ".join(on_clusters(each, queue.QUERY) for each in clusters)
 
     def parse_queue(self, output: str) -> list[PartState]:
         return queue.parse_queue(output)
 
-    def find_script(self, handle: BatchHandle) -> str:
-        ending = quote(f"/{os.path.basename(handle.folder)}/{handle.script}")
-        return f"all=$({queue.SCRIPTS}) && echo \"$all\" | grep -F -e {ending} | cut -d ' ' -f 1"
+    def find_script(self, handle: SlurmHandle) -> str:
+        return on_clusters(handle.clusters, _finding(handle))
 
-    def own_ids(self, handle: BatchHandle) -> list[str]:
-        states = queue.parse_queue(self.ask(queue.QUERY)[0].text)
+    def own_ids(self, handle: SlurmHandle) -> list[str]:
+        states = queue.parse_queue(self.ask(self.queue_script([handle]))[0].text)
         live = {state.id for state in states if handle.owns(state) and state.is_live}
         return sorted(live, key=int)
 
-    def room(self, request: BatchRequest[BatchHandle], accepted: int) -> int:
+    def room(self, request: BatchRequest[SlurmHandle], accepted: int) -> int:
         handle = request.handle
         return self._room(request.files[handle.script], handle.parts[0].count)
 
-    def cancel_script(self, handle: BatchHandle, ids: Sequence[str]) -> str:
-        return f"scancel {' '.join(ids)}"
+    def cancel_script(self, handle: SlurmHandle, ids: Sequence[str]) -> str:
+        if not handle.clusters or _is_one(handle.clusters):
+            return on_clusters(handle.clusters, f"scancel {' '.join(ids)}")
+        # Each cluster has its own ids, and another may have given ours to a stranger.
+        names = " ".join(map(quote, handle.clusters.split(",")))
+        return (
+            f"for SLURM_CLUSTERS in {queue.ALL_CLUSTERS if names == 'all' else names}; do\n"
+            f"    export SLURM_CLUSTERS; ids=$({_finding(handle)})\n"
+            '    [ -z "$ids" ] || scancel $ids\n'
+            "done"
+        )
 
-    def history(self, handle: BatchHandle) -> list[PartState]:
-        return queue.parse_history(self.ask_accounts(queue.history_query(handle.open_ids)))
+    def history(self, handle: SlurmHandle) -> list[PartState]:
+        query = queue.history_query(handle.open_ids, handle.clusters)
+        return queue.parse_history(self.ask_accounts(query))
 
-    def survey_for(self, handle: BatchHandle) -> tuple[list[Host], list[str]]:
-        waiting, listing = self.ask(queue.QUERY, nodes.WITH_HIDDEN)
-        start = queue.expected_start(waiting.text, handle.token)
+    def survey_for(self, handle: SlurmHandle) -> tuple[list[Host], list[str]]:
+        listing = on_clusters(handle.clusters, nodes.WITH_HIDDEN)
+        waiting, listing = self.survey(self.queue_script([handle]), listing)
+        start = queue.expected_start(waiting, handle.token)
         told = [f"Slurm expects to start it by {start.replace('T', ' ')}."] if start else []
-        return self._hosts(listing.text), told
+        return self._hosts(listing), told
 
     def _room(self, batch_script: str, most: int) -> int:
         return int(self.ask_accounts(limits.room_script(batch_script, most)) or 0)
+
+    def _attempt(self, requests: Sequence[Options]) -> list[str | None]:
+        """See `trial.Try`."""
+        [reply] = self.ask(trial.trial_script(requests))
+        answers = trial.parse_trials(reply.text)
+        if not answers or all(self.is_outage(said or "") for said in answers):
+            raise self.no_answer(reply)
+        return answers
 
     def _hosts(self, listing: str) -> list[Host]:
         partition = self.settings.partition or ANY_PARTITION
@@ -141,18 +205,96 @@ class SlurmTarget(ArrayTarget[BatchHandle]):
         }
         return [node.as_it_is() for node in by_name.values()]
 
-    def _survey(
-        self, units: int
-    ) -> tuple[list[nodes.PartitionNode], str, request.Options, limits.Limits]:
-        """The nodes, the partitions' policies, the account and the like, and the limits."""
-        listing, policies, defaults, config = self.ask(
-            nodes.WITH_HIDDEN,
-            nodes.POLICIES,
-            "\n".join(f'echo "$own_{variable}"' for variable in _DEFAULTS.values()),
-            "scontrol show config" if units > 1 else ":",
+    def _survey(self, run: Run, native: Options) -> _Survey:
+        """Ask what planning this round needs. A script that goes as written needs no nodes."""
+        is_placed = _is_placed(run.job)
+        queries = (
+            nodes.WITH_HIDDEN if is_placed else ":",
+            nodes.POLICIES if is_placed else ":",
+            limits.QUERY if run.units > 1 else ":",
         )
-        settings: request.Options = dict(zip(_DEFAULTS, defaults.text.split("\n"), strict=False))
-        own = {name: getattr(self.settings, name) for name in _SETTINGS}
-        settings |= {name: value for name, value in own.items() if value is not None}
-        known = nodes.parse_nodes(listing.text, self.settings.cards)
-        return known, policies.text, settings, limits.parse_limits(config.text)
+        clusters = native.get("clusters") or self.settings.cluster
+        variables, listing, policies, config = self.survey(
+            environment.READING, *(on_clusters(clusters, query) for query in queries)
+        )
+        return _Survey(
+            nodes=nodes.parse_nodes(listing, self.settings.cards),
+            policies=policies,
+            variables=environment.Variables(variables),
+            limits=limits.parse_limits(config),
+        )
+
+    def _spellings(
+        self, run: Run, found: _Survey, native: Options, *, force: bool
+    ) -> list[Spelling]:
+        """The ways to ask for the round, the usual one first. Raises Refused."""
+        job, defaults = run.job, found.variables.defaults()
+        own = {name: value for name in _SETTINGS if (value := getattr(self.settings, name))}
+        settings = own if job.as_written else defaults | own
+        settings["clusters"] = self.settings.cluster or found.variables.clusters
+        wanted = defaults | own | native
+        partition, known = wanted.get("partition"), found.nodes
+        if not _is_placed(job):
+            named = None if partition == ANY_PARTITION else own.get("partition")
+            placements = [SlurmPlacement(partition=named, is_judged=False)]
+            return request.spellings(run, placements, settings, native, None)
+        if partition in (None, "", ANY_PARTITION) and found.policies.strip():
+            known = nodes.on_offer(known, found.policies, wanted.get("account") or None)
+        if not partition and native.keys() & _OWN_PLACEMENT:
+            partition = ANY_PARTITION
+        if job.gpus.count and not any(node.types for node in found.nodes):
+            known = nodes.with_likely_gpus(known, self.settings.cards, job.gpus.count)
+        time_s = None if "time" in native else run.unit_time_s
+        placements = placement.place(job, known, partition, time_s, force=force)
+        return request.spellings(run, placements, settings, native, self.settings.gpu_option)
+
+    def _refuse_after_elsewhere(self, submission: Submission, clusters: str | None) -> None:
+        for earlier in submission.after:
+            if self.handle_of(earlier).clusters != clusters or not _is_one(clusters or ""):
+                raise Refused(
+                    f"'after' can't be honoured: job {earlier.id} may be on another cluster",
+                    fix=f"Name one cluster for both, or run 'gpulane wait {earlier.id}' first.",
+                )
+
+    def _advice_on(self, known: Sequence[nodes.PartitionNode]) -> list[SiteAdvice]:
+        """What the listing of nodes, and of clusters, says that a target should be told."""
+        findings, advice = [], []
+        if not known:
+            findings.append(
+                "the site hides its nodes, so Slurm alone judges each request. Name a card by the "
+                "site's own word, and give --partition unless the default one has GPUs"
+            )
+        elif not any(node.types for node in known) and not self.settings.cards.pairs:
+            findings.append(
+                "Slurm counts no GPUs here, so tasks take free ones on their nodes. Say which "
+                "nodes have them with --partition, or as in --cards 'gpu*=A100-80GB'"
+            )
+        clusters = self.ask_accounts(f"echo {queue.ALL_CLUSTERS}").split()
+        if clusters[1:] and not self.settings.cluster:
+            findings.append(f"--cluster can name one of the site's clusters: {', '.join(clusters)}")
+        if any(node.shares for node in known) and not self.settings.share_gpus:
+            finding = "the site shares cards between jobs, which a job can ask for with --share"
+            advice.append(SiteAdvice(finding, ("--share-gpus", "yes")))
+        return [*map(SiteAdvice, findings), *advice]
+
+
+def _is_placed(job: Job) -> bool:
+    """Whether gpulane chooses the job's nodes. For an sbatch script only a flag makes it."""
+    return not job.as_written or (job.hand_over and job.gpus.count > 0) or bool(job.hosts)
+
+
+def _is_one(clusters: str) -> bool:
+    return "," not in clusters and clusters != "all"
+
+
+def _release_command(clusters: str | None) -> tuple[str, ...] | None:
+    """See `ArrayPlan.release`. Parts that may go to different clusters are sent unheld."""
+    if not clusters:
+        return None
+    return ("scontrol", f"--clusters={clusters}", "release") if _is_one(clusters) else ()
+
+
+def _finding(handle: SlurmHandle) -> str:
+    """A script that prints the ids of the round's parts."""
+    ending = quote(f"/{os.path.basename(handle.folder)}/{handle.script}")
+    return f"all=$({queue.SCRIPTS}) && echo \"$all\" | grep -F -e {ending} | cut -d ' ' -f 1"

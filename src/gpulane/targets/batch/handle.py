@@ -19,16 +19,29 @@ SHELL_CODE = "shell.code"  # a shell's exit code, where the scheduler's client m
 Spans = list[tuple[int, int]]  # each from its first number up to, but without, its second
 
 
-class Part(Struct, frozen=True):
+class Part(Struct, frozen=True, omit_defaults=True):
     """One scheduler job, which runs `count` units from `first`."""
 
     first: int
     count: int
     id: str | None = None  # None if it never reached the scheduler
+    # The indices that a `PartState` has for these units, where they are a native file's own and
+    # don't count from 0: the start, stop and step of each range.
+    indices: tuple[tuple[int, int, int], ...] = ()
 
     @property
     def units(self) -> range:
         return range(self.first, self.first + self.count)
+
+    def units_at(self, indices: Sequence[int] | None) -> Iterable[int]:
+        """The units of these elements, or of all."""
+        if indices is None:
+            return self.units
+        units, first = [], self.first
+        for span in (range(*each) for each in self.indices or [(0, self.count, 1)]):
+            units += [first + span.index(index) for index in indices if index in span]
+            first += len(span)
+        return units
 
 
 class PartState(Struct, frozen=True, kw_only=True):
@@ -58,6 +71,7 @@ class BatchHandle(Struct, kw_only=True, omit_defaults=True):
     after: dict[str, int] = {}  # the round of each job that this one follows
     # The command that lets the parts go, if they are sent held so that all run or none does.
     release: tuple[str, ...] = ()
+    is_judged: bool = True  # off where gpulane left it to the site whether any host can run it
     settled: Spans = []  # units whose tasks have all ended
     missing: Spans = []  # units that left the scheduler with no result in the record
     missing_since: float = 0
@@ -97,11 +111,10 @@ class BatchHandle(Struct, kw_only=True, omit_defaults=True):
             for id in {state.id for state in states if not self.owns(state)}
         ]
         return {
-            part.first + index: state
+            unit: state
             for state in (*gone, *filter(self.owns, states))
             if (part := parts.get(state.id))
-            for index in (range(part.count) if state.indices is None else state.indices)
-            if 0 <= index < part.count
+            for unit in part.units_at(state.indices)
         }
 
     def _ids_beyond(self, spans: Spans) -> list[str]:

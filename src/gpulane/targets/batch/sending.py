@@ -13,11 +13,16 @@ _SENDER_PATIENCE_S = 30
 
 
 def sending(
-    handle: BatchHandle, commands: Sequence[Sequence[str]], id_filter: str, stall: str
+    handle: BatchHandle,
+    commands: Sequence[Sequence[str]],
+    id_filter: str,
+    stall: str,
+    submit_folder: str | None = None,
 ) -> str:
     """A script that runs the submit commands, prints each id, and stops at the first failure.
 
-    It needs no client to get to its end. `id_filter` and `stall` are the target's.
+    It needs no client to get to its end. `id_filter` and `stall` are the target's. The commands run
+    in `submit_folder`, or else in the job's.
     """
     receipt, busy = _files(handle)
     functions = text_beside(__file__, "sending.sh")
@@ -25,8 +30,9 @@ def sending(
         "trap '' HUP PIPE",
         functions,
         f"only_id() {{ {id_filter}; }}",
-        f"receipt={receipt} busy={busy} stall={quote(stall)} ids=",
-        f'cd {quote(handle.folder)} && : >"$receipt" && : >"$busy" || exit',
+        f"_gl_receipt={receipt} _gl_busy={busy} _gl_stall={quote(stall)} _gl_ids=",
+        f"_gl_from={quote(submit_folder or handle.folder)}",
+        f'cd {quote(handle.folder)} && : >"$_gl_receipt" && : >"$_gl_busy" || exit',
         *map(_step, commands),
         "finish 0",
     ]
@@ -94,5 +100,5 @@ def _step(command: Sequence[str]) -> str:
 
 def _word(word: str) -> str:
     if word == SUBMITTED:
-        return '"$ids"'
-    return '"$id"'.join(map(quote, word.split(PREVIOUS)))
+        return '"$_gl_ids"'
+    return '"$_gl_id"'.join(map(quote, word.split(PREVIOUS)))

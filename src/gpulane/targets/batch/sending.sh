@@ -1,15 +1,16 @@
-# Submits a round's parts in the job's folder. The caller sets `receipt` and `busy`, which name
-# files, and `stall`. It defines `only_id`, which filters the submit command's output.
+# Submits a round's parts in the job's folder. The caller sets _gl_receipt and _gl_busy, which name
+# files, _gl_stall, and _gl_from, where the submit command runs. It defines `only_id`, which filters
+# that command's output. The command passes on its environment, so these names can't be a user's.
 # shellcheck disable=SC2154
 
 finish() {
-    rm -f "$busy"
-    cat "$receipt"
+    rm -f "$_gl_busy"
+    cat "$_gl_receipt"
     exit "$1"
 }
 
 fail() {
-    printf '%s\n' "$said" >&2
+    printf '%s\n' "$_gl_said" >&2
     finish 1
 }
 
@@ -26,22 +27,22 @@ without_waiting() {
         read -r pid
         while IFS= read -r line || [ -n "$line" ]; do
             printf '%s\n' "$line"
-            [ -z "$stall" ] || case $line in *"$stall"*) end_tree "$pid" 2>/dev/null ;; esac
+            [ -z "$_gl_stall" ] || case $line in *"$_gl_stall"*) end_tree "$pid" 2>/dev/null ;; esac
         done
     }
 }
 
 # Submits one part. The empty line tells a client that waits for many parts that all is well.
 send() {
-    : >"$busy"
-    said=$(without_waiting "$@" 2>/dev/null)
-    id=$(printf '%s\n' "$said" | only_id)
-    [ -n "$id" ] || fail
-    echo "$id" >>"$receipt"
-    ids=${ids:+$ids,}$id
+    : >"$_gl_busy"
+    _gl_said=$(cd "$_gl_from" 2>&1 && without_waiting "$@" 2>/dev/null)
+    _gl_id=$(printf '%s\n' "$_gl_said" | only_id)
+    [ -n "$_gl_id" ] || fail
+    echo "$_gl_id" >>"$_gl_receipt"
+    _gl_ids=${_gl_ids:+$_gl_ids,}$_gl_id
     echo 2>/dev/null
 }
 
 release() {
-    said=$("$@" 2>&1) || fail
+    _gl_said=$("$@" 2>&1) || fail
 }

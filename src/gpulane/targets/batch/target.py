@@ -33,16 +33,20 @@ from gpulane.targets.settings import BatchSettings
 from gpulane.transport.shell import Reply, Transport
 
 _ACCOUNTS_PATIENCE_S = 30
+_CREDENTIALS = re.compile(rb"KRB5CCNAME|SSH_AUTH_SOCK|X509_USER_PROXY|\w+_JWT")
+_DENIED = "gpulane-query-failed"
 _BAD_ENDS = {"failed", "cancelled", "lost"}
 
 
 class BatchRequest(Request, Generic[H], frozen=True, kw_only=True):
     """A request with the handle that its job will have, all but the ids of its parts.
 
-    Its commands run in turn in the job's folder. Each submits the next part or parts.
+    Its commands run in turn, and each submits the next part or parts.
     """
 
     handle: H
+    submit_folder: str | None = None  # where they run, if not in the job's folder
+    output_folders: tuple[str, ...] = ()  # made first, as far as they can be
 
 
 class _Look(Struct, Generic[H], frozen=True):
@@ -87,6 +91,8 @@ class BatchTarget(Target[H, BatchRequest[H]]):
     stall: ClassVar[str] = ""  # what the submit command says before it waits for room, if it does
     advice: ClassVar[Sequence[tuple[str, str]]] = ()  # words of a refusal, and what to do about it
     preamble: ClassVar[str] = ""  # shell lines before each of the scheduler's commands
+    # Those before a submit command instead, if that may pass its environment on to the job.
+    submit_preamble: ClassVar[str | None] = None
     carrier_type: ClassVar[type[Carrier[Any]]] = SharedFolder  # how files travel
     record_lag_s: ClassVar[float] = 20  # how long a record may trail the end of its job
 
@@ -160,6 +166,15 @@ class BatchTarget(Target[H, BatchRequest[H]]):
             raise self.no_answer(replies[-1])
         return replies
 
+    def survey(self, *scripts: str) -> list[str]:
+        """As `ask`, for what a site may deny its users. Gives each output, which is then empty."""
+        tolerant = (f"(\n{script}\n) || echo {_DENIED} >&2" for script in scripts)
+        replies = self.ask(*tolerant)
+        for reply in replies:
+            if _DENIED in reply.errors and self.is_outage(reply.errors + reply.text):
+                raise self.no_answer(replace(reply, errors=reply.errors.replace(_DENIED, "")))
+        return ["" if _DENIED in reply.errors else reply.text for reply in replies]
+
     def ask_accounts(self, script: str) -> str:
         """Give a script's output, or nothing: a site's accounts may be absent or very slow."""
         with suppress(Unreachable):
@@ -229,10 +244,17 @@ class BatchTarget(Target[H, BatchRequest[H]]):
     def submit(self, submission: Submission, request: BatchRequest[H]) -> Receipt:
         self._stage(submission, request)
         handle = request.handle
-        script = sending.sending(handle, request.commands, self.id_filter, self.stall)
+        lines = [
+            self.submit_preamble or self.preamble,
+            *(f"mkdir -p -- {quote(folder)} 2>/dev/null" for folder in request.output_folders),
+            sending.sending(
+                handle, request.commands, self.id_filter, self.stall, request.submit_folder
+            ),
+        ]
+        environment = self._first_environment(submission)
         logged = "\n".join(map(join, request.commands))
         try:
-            reply = self.transport.run(f"{self.preamble}\n{script}", logged=logged)
+            reply = self.transport.run("\n".join(lines), logged=logged, environment=environment)
         except (KeyboardInterrupt, Unreachable):
             if not self.transport.is_remote:
                 self.transport.run(sending.giving_up(handle))
@@ -306,7 +328,7 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         handle = request.handle
         try:
             return self.transport.on_terminal(
-                f"{self.preamble}\ncd {quote(handle.folder)} || exit 125\n"
+                f"{self.submit_preamble or self.preamble}\ncd {quote(handle.folder)} || exit 125\n"
                 f"trap : INT; {join(request.commands[0])}\ncode=$?\n"
                 f'exit "$(cat {SHELL_CODE} 2>/dev/null || echo $code)"'
             )
@@ -314,6 +336,20 @@ class BatchTarget(Target[H, BatchRequest[H]]):
             with suppress(Unreachable):
                 self._move_out_shell_files(submission.run, handle.folder)
                 self.spool.remove(submission.folder, handle)
+
+    def _first_environment(self, submission: Submission) -> dict[bytes, bytes] | None:
+        """For a retry: the environment of the job's first round, with today's credentials."""
+        is_passed_on = self.carries_environment or submission.run.job.is_written("environment")
+        if not (self.shares_files and is_passed_on):
+            return None
+        if submission.run.round == 1:
+            submission.folder.save_environment()
+            return None
+        try:
+            first = submission.folder.environment()
+        except FileNotFoundError:  # a job of an earlier release
+            return None
+        return first | {k: v for k, v in os.environb.items() if _CREDENTIALS.fullmatch(k)}
 
     def _stage(self, submission: Submission, request: BatchRequest[H]) -> None:
         """Put in the job's folder all that the submit commands need."""

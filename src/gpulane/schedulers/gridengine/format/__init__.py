@@ -38,6 +38,7 @@ FORMAT = Format(
     read=_read,
     surroundings=_surroundings,
     write=_write,
+    merge_native=lambda lines: sorted(lines, key=lambda line: line != "-clear"),
     array=ArraySyntax("SGE_TASK_ID", lowest=1),
-    own_variables=("SGE_", "JOB_ID"),
+    own_variables=("SGE_", "JOB_ID", "JOB_NAME", "JOB_SCRIPT", "NSLOTS", "NHOSTS", "PE_HOSTFILE"),
 )

@@ -55,16 +55,16 @@ def is_directive(line: str) -> bool:
 def read_options(reading: Reading) -> list[QsubOption]:
     """The file's options in order, from anywhere in it, with -clear and -soft applied."""
     found: list[QsubOption] = []
-    is_soft = False
     for number, line in enumerate(reading.text.content.split("\n"), 1):
         where = reading.at(number)
         if not is_directive(line):
             if re.match(r"\s+#\$\s*-\w|\$#\s+-\w", line):
                 reading.warn(where, f"'{brief(line)}' is ignored: the line must start with #$")
             continue
+        is_soft = False  # qsub reads each line afresh
         for option in _line_options(reading, line[2:], where):
             if option.name == "-clear":
-                found = []
+                found = [option]  # it also clears the site's defaults
             elif option.name in ("-soft", "-hard"):
                 is_soft = option.name == "-soft"
             else:

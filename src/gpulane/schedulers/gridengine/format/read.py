@@ -8,14 +8,29 @@ import re
 from gpulane.config import limits
 from gpulane.config.value import Value
 from gpulane.formats import batch_script, script, template
-from gpulane.formats.reader import Reading, brief
+from gpulane.formats.reader import ARRAY_RIVALS, Reading, brief
 from gpulane.formats.surroundings import Surroundings
 from gpulane.job.description import Description
 from gpulane.job.directives import NativeTerms, Streams
 from gpulane.schedulers.gridengine.format.options import QsubOption, is_directive, read_options
 from gpulane.schedulers.gridengine.format.resources import SiteResources
 
-_READ_HERE = ("-N", "-t", "-tc", "-cwd", "-wd", "-V", "-v", "-S", "-i", "-o", "-e", "-j", "-pe")
+# The key that stands for each of these options on another scheduler.
+_KEYS = {
+    "-N": "name",
+    **dict.fromkeys(("-cwd", "-wd"), "workdir"),
+    **dict.fromkeys(("-V", "-v", "-S"), "environment"),
+    **dict.fromkeys(("-i", "-o", "-e", "-j"), "streams"),
+}
+_SHELL = re.compile(r"(?:^|/)(?:ba|da|k|z|t?c)?sh$")
+# The launcher's hook names the shell, if the site has one run scripts whatever their first line.
+_BY_THE_SITES_SHELL = """\
+if [ -n "${_gpulane_shell-}" ]; then
+  set -- ${BASH:+-a "$_gpulane_shell_name"} "$_gpulane_shell" "$@"
+  unset _gpulane_shell _gpulane_shell_name
+  exec "$@"
+fi
+"""
 _ABOUT_QSUB_ITSELF = ("-terse", "-sync", "-verify", "-b", "-shell", "-C")
 _FILE_VARIABLE = re.compile(r"\$(HOME|USER|JOB_ID|JOB_NAME|HOSTNAME|TASK_ID)|^~(?=/)")
 # Set even when the script doesn't name them, for the programs that it starts.
@@ -38,14 +53,43 @@ def read(reading: Reading) -> None:
     _read_environment(reading, options)
     _read_streams(reading, last)
     for option in options:
-        if option.name in _ABOUT_QSUB_ITSELF:
-            reading.warn(option.where, f"{option.text} is ignored: gpulane runs qsub itself")
-        elif option.is_soft or option.name not in (*_READ_HERE, "-l"):
-            reading.keep(option.text, option.where)
+        _keep(reading, option, is_last=option is last[option.name])
+    reading.note(script_start=_script_start(reading.text.content, last.get("-S")))
     # A late directive must not be read a second time from inside the command.
     lines = reading.text.content.split("\n")
     lines = ["" if is_directive(line) else line for line in lines]
     batch_script.read_body(reading, lines, _shell(last.get("-S"), lines[0]))
+
+
+def _keep(reading: Reading, option: QsubOption, *, is_last: bool) -> None:
+    """Keep an option for qsub, unless `SiteResources` has or a later one replaces it."""
+    name, where = option.name, option.where
+    if name in _ABOUT_QSUB_ITSELF:
+        reading.warn(where, f"{option.text} is ignored: gpulane runs qsub itself")
+    elif name == "-t" and is_last:
+        reading.keep(option.text, where, "array", unless=ARRAY_RIVALS)
+    elif name == "-tc" and is_last:
+        reading.keep(option.text, where, "array", "max_parallel", unless=ARRAY_RIVALS)
+    elif name in _KEYS:
+        # The launcher is started by the same shell, so that can't be another language's.
+        if (is_last or name == "-v") and (name != "-S" or _SHELL.search(_program(option))):
+            reading.keep(option.text, where, _KEYS[name])
+    elif option.is_soft or name not in ("-l", "-pe", "-t", "-tc"):
+        reading.keep(option.text, where, is_bookkeeping=name == "-clear")
+
+
+def _script_start(content: str, shell: QsubOption | None) -> str:
+    """See `NativeTerms.script_start`."""
+    if shell and not _SHELL.search(_program(shell)):
+        return batch_script.start_by_first_line("", _program(shell))
+    return _BY_THE_SITES_SHELL + batch_script.start_by_first_line(
+        content, _program(shell) if shell else "bash"
+    )
+
+
+def _program(shell: QsubOption) -> str:
+    """The program in the PATH[@HOST],... of -S."""
+    return shell.given.word().split(",")[0].partition("@")[0]
 
 
 def surroundings(described: Description, terms: NativeTerms, is_home: bool) -> Surroundings:
@@ -95,7 +139,7 @@ def _shell(option: QsubOption | None, first_line: str) -> str | None:
     """The interpreter that -S names. None if the first line decides, or adds options to it."""
     if not option:
         return None
-    shell = option.given.word().split(",")[0].partition("@")[0]
+    shell = _program(option)
     if script.own_interpreter(first_line) and first_line[2:].split()[0] == shell:
         return None
     return shell if shell.startswith("/") else f"/usr/bin/env {shell}"

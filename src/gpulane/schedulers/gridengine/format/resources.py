@@ -10,7 +10,15 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpulane.config.value import Value
-from gpulane.formats.reader import HINTS_AT_A_GPU, MIB, NUMBER, Reading, brief, rounded_up
+from gpulane.formats.reader import (
+    HINTS_AT_A_GPU,
+    MIB,
+    NUMBER,
+    TIME_RIVALS,
+    Reading,
+    brief,
+    rounded_up,
+)
 from gpulane.job.units import parse_version
 from gpulane.schedulers.gridengine.format.options import QsubOption
 
@@ -110,7 +118,7 @@ class SiteResources:
         for request in self._left.values():
             is_named = "gpus.count" in self._reading.places or request.name.lower() in _OF_THE_CARD
             if not is_named and re.search("gpu|cuda|nvidia|tesla", request.name, re.IGNORECASE):
-                self._reading.warn(request.where, f"{brief(request.text)} {HINTS_AT_A_GPU}")
+                self._reading.warn_away(request.where, f"{brief(request.text)} {HINTS_AT_A_GPU}")
             self._reading.keep(request.text, request.where)
 
     @cached_property
@@ -134,10 +142,13 @@ class SiteResources:
         self._reading.keep(option.text, option.where, "cpus")
 
     def _read_time(self) -> None:
-        request = self._left.pop("h_rt", None)
-        if not request and "s_rt" in self._left:
-            [request] = self._take(["s_rt"], "time")
-        if request and (seconds := _seconds(request)):
+        if not (request := self._left.pop("h_rt", None) or self._left.pop("s_rt", None)):
+            return
+        is_hard = request.name.lower() == "h_rt"
+        self._reading.keep(
+            request.text, request.where, "time", unless=TIME_RIVALS if is_hard else ()
+        )
+        if seconds := _seconds(request):
             self._reading.set("time", request.where, time_s=seconds)
 
     def _read_memory(self) -> None:
@@ -155,7 +166,7 @@ class SiteResources:
             return usually
         if (answer := self._per_slot.get(request.name.lower())) is not None:
             return answer
-        self._reading.warn(
+        self._reading.warn_away(
             request.where,
             f"{request.text} is per slot or per job as the site defines it (see qconf -sc); "
             f"it is read as per {'slot' if usually else 'job'}, with {self._slots} slots",
@@ -181,7 +192,7 @@ class SiteResources:
                 reading.set("gpus.count", option.where, count=self._slots)
                 if found[1] and _MODEL.fullmatch(found[1].lower()):
                     reading.set("gpus.model", option.where, models=(found[1],))
-                reading.warn(
+                reading.warn_away(
                     option.where,
                     f"what {brief(option.text)} gives depends on the site; "
                     "it is read as one GPU per slot",
@@ -205,7 +216,8 @@ class SiteResources:
         if each := _NODE_TYPES.get(request.name.lower()):
             if number > 1:
                 self._reading.set("nodes", request.where, nodes=int(number), spread=False)
-            self._reading.warn(
+                self._reading.keep(request.text, request.where, "gpus.count", "nodes")
+            self._reading.warn_away(
                 request.where, f"{request.name} is a site's node type, read as {each} GPUs a node"
             )
             return each

@@ -88,7 +88,7 @@ def _resources(writing: Writing) -> list[str]:
     if job.cpus:
         directives.append(f"-pe smp {slots}")
         writing.warn("cpus", "is written as -pe smp: see the site's own names with qconf -spl")
-    if job.gpus.count:
+    if job.gpus.count and not job.is_written("gpus.count"):
         directives.append(f"-l gpu={job.gpus.count}")
         if slots > 1:
             writing.warn("gpus.count", "is per job; divide it by the slots where gpu is per slot")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from gpulane.formats.contract import ArraySyntax, Format, Likeness, UnknownFile
@@ -41,6 +42,16 @@ def _write(writing: Writing) -> str:
     return write(writing)
 
 
+def _merge_native(lines: Sequence[str]) -> Sequence[str]:
+    """Drop what the reader kept of a list of resources, where the whole list follows it."""
+    names = [line.partition("=")[0] for line in lines]
+    return [
+        line
+        for at, (name, line) in enumerate(zip(names, lines, strict=True))
+        if name not in ("--gres", "--tres-per-task") or name not in names[at + 1 :]
+    ]
+
+
 def _rank_lines(ranks: int, cpus: int) -> list[str]:
     return [f"--ntasks-per-node={ranks}", f"--cpus-per-task={cpus}"]
 
@@ -55,6 +66,7 @@ FORMAT = Format(
     array=ArraySyntax("SLURM_ARRAY_TASK_ID", takes_lists=True),
     list_hosts="scontrol show hostnames",
     rank_lines=_rank_lines,
+    merge_native=_merge_native,
     own_variables=("SLURM_",),
     portable_image=lambda image: image.replace("#", "/"),  # pyxis writes REGISTRY#IMAGE
 )

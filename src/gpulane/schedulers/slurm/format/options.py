@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from difflib import get_close_matches
+from itertools import accumulate, dropwhile, takewhile
 from typing import NamedTuple
 
 from gpulane.config.value import Value
@@ -44,6 +45,7 @@ _VALUED = word_list(
 ) + tuple(name for name in LONG_NAMES.values() if name not in _SWITCHES)
 _OLD_NAMES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir", "tasks": "ntasks"}
 _MOST_WORDS = 1000
+_FOREIGN_REACH = 100  # sbatch looks for #PBS and #BSUB until it has passed this many other lines
 _KNOWN = sorted(_SWITCHES + _VALUED)
 _NEAR_MARKER = re.compile(r"\s*#?!?(?:#\s?)?([A-Za-z]{5,7})\s+-{1,2}[A-Za-z]")
 
@@ -84,7 +86,7 @@ def _is_misspelt_marker(line: str) -> bool:
 def read_options(reading: Reading) -> Iterator[SbatchOption]:
     """The file's options, in order. Raises BadInput for a word that sbatch would refuse."""
     lines = batch_script.directives(reading, "#SBATCH", _is_misspelt_marker)
-    words = [word for line in lines for word in directive_words(str(line.data), line.where)]
+    words = [word for line in lines for word in _words(line)]
     if len(words) > _MOST_WORDS:
         raise words[_MOST_WORDS].error(f"the directives are over the limit of {_MOST_WORDS} words")
     words.reverse()
@@ -92,10 +94,10 @@ def read_options(reading: Reading) -> Iterator[SbatchOption]:
         word = words.pop()
         text = str(word.data)
         if text.lower() in ("hetjob", "packjob", ":"):
-            reading.obstruct(
+            reading.obstruct_away(
                 word.where,
                 "this is a heterogeneous job, and only its first part was read",
-                "Submit it with sbatch, or as one job per part.",
+                "Run it on Slurm, or as one job per part.",
             )
             return
         if text.startswith("--") and len(text) > 2:
@@ -107,6 +109,29 @@ def read_options(reading: Reading) -> Iterator[SbatchOption]:
             if text.startswith(("\u2013", "\u2014", "\u2212")):
                 fix = "Type the dashes again as plain hyphens."
             raise word.error(f"'{brief(text)}' is not an option, and sbatch would refuse it", fix)
+
+
+def _words(line: Value) -> Iterator[Value]:
+    return directive_words(str(line.data), line.where, always_escapes=True)
+
+
+def further_directives(script: str) -> list[str]:
+    """The lines that sbatch obeys in a script beyond `read_options`, to be sent as they are.
+
+    They are the later parts of a heterogeneous job, and directives for PBS and LSF that don't
+    make an array.
+    """
+    lines = script.split("\n")
+    head = takewhile(lambda line: line.strip()[:1] in ("", "#"), lines)
+    own = (line for line in head if line.startswith("#SBATCH"))
+    parts = dropwhile(lambda line: not re.match(r"(?i)#SBATCH\s*(het|pack)job\b", line), own)
+    commands = accumulate(line[:1] != "#" for line in lines)
+    foreign = [
+        line
+        for line, passed in zip(lines, commands, strict=True)
+        if line.startswith(("#PBS", "#BSUB")) and passed <= _FOREIGN_REACH
+    ]
+    return [line for line in foreign if not re.search(r"^#PBS.*\s-[tJ]|\[\d", line)] + [*parts]
 
 
 def _long_option(reading: Reading, word: Value, rest: list[Value]) -> SbatchOption:

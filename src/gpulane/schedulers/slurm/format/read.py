@@ -8,7 +8,7 @@ import re
 from gpulane.config import limits
 from gpulane.config.value import Value
 from gpulane.formats import batch_script, template
-from gpulane.formats.reader import HINTS_AT_A_GPU, Reading, brief
+from gpulane.formats.reader import ARRAY_RIVALS, HINTS_AT_A_GPU, TIME_RIVALS, Reading, brief
 from gpulane.job.directives import Streams
 from gpulane.job.keys import is_settable
 from gpulane.job.model import Mount
@@ -19,7 +19,8 @@ _TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{
 _FILE_SYMBOL = re.compile(r"%([0-9]{0,2})([%AaJjNnstux])")
 _FILE_VARIABLES = {"A": "SLURM_ARRAY_JOB_ID", "a": "SLURM_ARRAY_TASK_ID", "j": "SLURM_JOB_ID"}
 _AMOUNT = re.compile(r"gres$|gpus|nodes$|ntasks|cpus|mem(?:$|-per)|time$|array")
-_GPU_HINT = re.compile(r"(?<!no)(?<!non)(?<!no[-_])gpu|^(?:shard|mps)\b", re.IGNORECASE)
+_GPU_HINT = re.compile(r"(?<!no)(?<!non)(?<!no[-_])gpu", re.IGNORECASE)
+_ADDED_UP = ("mail-type", "container-mounts")
 _ABOUT_SBATCH_ITSELF = ("parsable", "quiet", "verbose", "wait", "test-only")
 
 
@@ -29,9 +30,12 @@ def read(reading: Reading) -> None:
     reading.check_saved_form(bom=refusal, crlf=refusal)
     if not reading.text.content.startswith("#!"):
         reading.warn(reading.at(1), "sbatch refuses a script whose first line is not #!/bin/bash")
+    reading.note(script_start=batch_script.start_by_first_line(reading.text.content))
     options: OptionsLeft = {}
     for option in read_options(reading):
-        options.pop(option.name, None)  # the last of a name counts, at its own place in the order
+        earlier = options.pop(option.name, None)  # the last counts, at its own place in the order
+        if earlier and option.name in _ADDED_UP:
+            option = option._replace(value=f"{earlier.value},{option.value}")
         options[option.name] = option
     placement = [options[name] for name in ("gres", "partition", "constraint") if name in options]
     _warn_of_expansions(reading, options)
@@ -72,7 +76,7 @@ def _warn_of_gpu_hint(reading: Reading, placement: list[SbatchOption]) -> None:
     """Warn of the first option that is named for GPUs, in a file that asks for none."""
     for option in placement:
         if _GPU_HINT.search(option.value or ""):
-            reading.warn(option.where, f"{brief(option.text)} {HINTS_AT_A_GPU}")
+            reading.warn_away(option.where, f"{brief(option.text)} {HINTS_AT_A_GPU}")
             return
 
 
@@ -87,8 +91,10 @@ def _warn_of_expansions(reading: Reading, options: OptionsLeft) -> None:
 
 
 def _read_name(reading: Reading, options: OptionsLeft) -> None:
-    if (option := options.pop("job-name", None)) and option.given.text().strip():
-        reading.set("name", option.where, name=option.value)
+    if option := options.pop("job-name", None):
+        reading.keep(option.text, option.where, "name")
+        if option.given.text().strip():
+            reading.set("name", option.where, name=option.value)
 
 
 def _read_time(reading: Reading, options: OptionsLeft) -> None:
@@ -96,8 +102,7 @@ def _read_time(reading: Reading, options: OptionsLeft) -> None:
         return
     if seconds := parse_time(option.given):
         reading.set("time", option.where, time_s=seconds)
-    else:
-        reading.keep(option.text, option.where, "time")
+    reading.keep(option.text, option.where, "time", unless=TIME_RIVALS if seconds else ())
 
 
 def _read_signal(reading: Reading, options: OptionsLeft) -> None:
@@ -107,6 +112,7 @@ def _read_signal(reading: Reading, options: OptionsLeft) -> None:
     found = re.fullmatch(r"B:(?:(?:SIG)?TERM|15)@([0-9]{1,5})", option.value or "")
     if found and 0 < int(found[1]) < (reading.job.time_s or 0):
         reading.set("grace", option.where, grace_s=int(found[1]))
+        reading.keep(option.text, option.where, "grace", unless=TIME_RIVALS)
         del options["signal"]
 
 
@@ -118,16 +124,21 @@ def _read_array(reading: Reading, options: OptionsLeft) -> None:
     batch_script.set_indices(reading, spans, option.where)
     if percent and (most := Value(throttle, option.where).whole(0, limits.TASKS)):
         reading.set("max_parallel", option.where, max_parallel=most)
+    reading.keep(option.text, option.where, "array", unless=ARRAY_RIVALS)
 
 
 def _read_folder(reading: Reading, options: OptionsLeft) -> None:
     if option := options.pop("chdir", None):
         reading.set("workdir", option.where, workdir=option.given.word())
+        if not option.given.word().startswith("~"):  # which gpulane expands, and sbatch doesn't
+            reading.keep(option.text, option.where, "workdir")
 
 
 def _read_export(reading: Reading, options: OptionsLeft) -> None:
     """Read --export. Its default, ALL, is placed at the file as a whole."""
     option = options.pop("export", None) or SbatchOption("export", "ALL", reading.text.origin)
+    if option.where != reading.text.origin:
+        reading.keep(option.text, option.where, "environment")
     passed, values = [], {}
     for item in (option.value or "").split(","):
         name, equals, value = item.partition("=")
@@ -156,11 +167,14 @@ def _read_container(reading: Reading, options: OptionsLeft) -> None:
 
 def _read_streams(reading: Reading, options: OptionsLeft) -> None:
     def path(name: str) -> str | None:
-        option = options.pop(name, None)
-        return _file_name(option.given.word(), reading) if option else None
+        if not (option := options.pop(name, None)):
+            return None
+        reading.keep(option.text, option.where, "streams")
+        return _file_name(option.given.word(), reading)
 
     stdin, stdout, stderr = path("input"), path("output"), path("error")
-    mode = options.pop("open-mode", None)
+    if mode := options.pop("open-mode", None):
+        reading.keep(mode.text, mode.where, "streams")
     append = bool(mode and (mode.value or "").lower().startswith("a"))
     reading.note(streams=Streams(stdin, stdout, stderr or stdout, append))
 

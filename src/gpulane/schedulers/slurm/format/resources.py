@@ -7,9 +7,11 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from gpulane.formats.reader import NUMBER, Reading, brief, rounded_up
+from gpulane.job.keys import GPU_KEYS
 from gpulane.schedulers.slurm.format.options import OptionsLeft, SbatchOption
 
 _GRES = re.compile(r"(?:gres[/:])?gpu(?:[:=](.*))?", re.DOTALL)
+_SHARE = re.compile(r"(?:gres[/:])?(?:shard|mps)(?:[:=].*)?", re.DOTALL)
 _CARD_MEMORY = re.compile(r"(?:gpu_?mem|vram)(?::no_consume)?:([0-9]{1,9}[mg]b?)", re.IGNORECASE)
 _MOST = 10_000_000
 
@@ -24,7 +26,8 @@ class GpuOption(NamedTuple):
 
 def read_resources(reading: Reading, options: OptionsLeft) -> None:
     """Read the nodes, GPUs, CPUs and memory, and take their options out of `options`."""
-    _split_tres(options)
+    as_written = dict(options)
+    _split_tres(reading, options)
     layout = [options[name] for name in ("ntasks", "ntasks-per-node") if name in options]
     nodes, ranks = _layout(reading, options)
     ranks = ranks or _ranks_from_gpus(reading, options, nodes)
@@ -35,6 +38,26 @@ def read_resources(reading: Reading, options: OptionsLeft) -> None:
     reading.note(ranks_per_node=ranks)
     cpus = _cpus(reading, options, layout, gpus)
     _memory(reading, options, cpus, gpus)
+    for name, option in as_written.items():
+        if name not in options and (keys := _keys_of(option, has_ranks=(ranks or 1) > 1)):
+            reading.keep(option.text, option.where, *keys)
+        if name.startswith("ntasks") and ranks == 1:  # it stays even beside a flag for the CPUs
+            reading.keep(option.text, option.where, "ranks")
+
+
+def _keys_of(option: SbatchOption, *, has_ranks: bool) -> tuple[str, ...]:
+    """The job keys that stand for an option here. A flag for any of them replaces it."""
+    name, items = option.name, (option.value or "").split(",")
+    if name in ("gres", "tres-per-task"):
+        has_gpus = any(_GRES.fullmatch(item) or _SHARE.fullmatch(item) for item in items)
+        has_cpus = any(item.startswith(("cpu=", "cpu:")) for item in items)
+        of_gpus = GPU_KEYS if has_gpus or items == ["none"] else ()
+        return (*of_gpus, "cpus") if has_cpus else of_gpus
+    if name.startswith("gpus"):
+        return (*GPU_KEYS, "cpus") if has_ranks and name == "gpus-per-task" else GPU_KEYS
+    if name.startswith(("ntasks", "cpus")):
+        return ("cpus",)
+    return ("nodes",) if name == "nodes" else ()
 
 
 def parse_memory(option: SbatchOption) -> int:
@@ -49,7 +72,7 @@ def _count(option: SbatchOption) -> int:
     return option.given.whole(1, _MOST)
 
 
-def _split_tres(options: OptionsLeft) -> None:
+def _split_tres(reading: Reading, options: OptionsLeft) -> None:
     """Rewrite --tres-per-task as --cpus-per-task and --gpus-per-task, as far as it goes."""
     if not (tres := options.pop("tres-per-task", None)):
         return
@@ -63,7 +86,7 @@ def _split_tres(options: OptionsLeft) -> None:
         else:
             others.append(item)
     if others:
-        options["tres-per-task"] = tres._replace(value=",".join(others))
+        reading.keep(tres._replace(value=",".join(others)).text, tres.where)
 
 
 def _layout(reading: Reading, options: OptionsLeft) -> tuple[int, int | None]:
@@ -75,8 +98,6 @@ def _layout(reading: Reading, options: OptionsLeft) -> tuple[int, int | None]:
         least = re.split(r"[-,:]", given.value or "")[0]
         nodes = _count(given._replace(value=least))
         nodes = min(nodes, _count(total)) if total else nodes
-        if least != given.value:
-            reading.keep(given.text, given.where, "nodes")
     elif total and each:
         nodes = rounded_up(Fraction(_count(total), _count(each)))
     if source := given or (each if nodes > 1 else None):
@@ -90,7 +111,9 @@ def _per_node(reading: Reading, option: SbatchOption, total: int, nodes: int) ->
     """One node's share of a total, with a warning if it has to be rounded up."""
     each = rounded_up(Fraction(total, nodes))
     if total % nodes:
-        reading.warn(option.where, f"{option.text} is uneven over {nodes} nodes: each gets {each}")
+        reading.warn_away(
+            option.where, f"{option.text} is uneven over {nodes} nodes: each gets {each}"
+        )
     return each
 
 
@@ -127,18 +150,7 @@ def _gpus(reading: Reading, options: OptionsLeft, nodes: int, ranks: int | None)
     reading.set("gpus.count", cards.option.where, count=count)
     if typed := next((cards for cards in asked.values() if cards.types), None):
         reading.set("gpus.model", typed.option.where, models=typed.types)
-    _keep_gpu_options(reading, asked, has_ranks=(ranks or 1) > 1)
     return count
-
-
-def _keep_gpu_options(reading: Reading, asked: dict[str, GpuOption], *, has_ranks: bool) -> None:
-    """Keep for Slurm the options that bind GPUs to ranks or sockets, or that mix types."""
-    binds_to_ranks = has_ranks and "gpus-per-task" in asked
-    for name, cards in asked.items():
-        if name == "gpus-per-socket" or (binds_to_ranks and name in ("gpus", "gpus-per-task")):
-            reading.keep(cards.option.text, cards.option.where, "gpus.count", "cpus")
-        elif "," in (cards.option.value or ""):
-            reading.keep(cards.option.text, cards.option.where, "gpus.count")
 
 
 def _gres(reading: Reading, options: OptionsLeft) -> GpuOption | None:
@@ -147,6 +159,9 @@ def _gres(reading: Reading, options: OptionsLeft) -> GpuOption | None:
         return None
     items = (option.value or "").split(",")
     specs = [found[1] or "1" for item in items if (found := _GRES.fullmatch(item))]
+    if share := next((found for item in items if (found := _SHARE.fullmatch(item))), None):
+        reading.warn_away(option.where, f"outside Slurm, {share[0]} is read as one whole GPU")
+        specs, items = specs or ["1"], [item for item in items if item != share[0]]
     others = [item for item in items if not _GRES.fullmatch(item) and item.lower() != "none"]
     sizes = [found for item in others if (found := _CARD_MEMORY.fullmatch(item))]
     for size in sizes:
@@ -171,7 +186,7 @@ def _gpu_option(reading: Reading, option: SbatchOption, specs: list[str]) -> Gpu
         number += option._replace(value=count).given.whole(0, _MOST)
         types += [kind] if kind else []
     if len(set(types)) > 1:
-        reading.warn(option.where, "outside Slurm a mix of GPU types is read as any of them")
+        reading.warn_away(option.where, "outside Slurm a mix of GPU types is read as any of them")
     return GpuOption(number, tuple(dict.fromkeys(types)), option)
 
 
@@ -187,9 +202,6 @@ def _cpus(reading: Reading, options: OptionsLeft, layout: list[SbatchOption], gp
     given = [option for option in (per_task, per_gpu, *layout) if option]
     if given:
         reading.set("cpus", given[0].where, cpus=cpus)
-    if ranks > 1 or per_gpu:
-        for option in given:
-            reading.keep(option.text, option.where, "cpus")
     return cpus
 
 
@@ -207,7 +219,6 @@ def _memory(reading: Reading, options: OptionsLeft, cpus: int, gpus: int) -> Non
         )
     if mib := parse_memory(option) * factors[option.name]:
         reading.set("memory", option.where, memory_mib=mib)
-        if option.name != "mem":
-            reading.keep(option.text, option.where, "memory")
+        reading.keep(option.text, option.where, "memory")
     else:
-        reading.keep(option.text, option.where)
+        reading.keep(option.text, option.where, unless=("memory",))

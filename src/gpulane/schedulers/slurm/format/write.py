@@ -96,10 +96,11 @@ def _resources(writing: Writing) -> dict[str, object]:
         writing.warn("time", "is rounded up to a whole minute")
     if job.grace_s and job.grace_s > _LONGEST_SIGNAL_S:
         writing.warn("grace", f"is cut to Slurm's longest, {_LONGEST_SIGNAL_S} seconds")
+    count = 0 if job.is_written("gpus.count") else job.gpus.count
     return {
-        "nodes": job.nodes > 1 and job.nodes,
+        "nodes": job.nodes > 1 and not job.is_written("nodes") and job.nodes,
         "ntasks-per-node": job.nodes > 1 and job.spread and job.cpus and 1,
-        "gres": job.gpus.count and gres_text(job.gpus.count, _gres_type(writing)),
+        "gres": count and gres_text(count, _gres_type(writing)),
         "cpus-per-task": job.cpus,
         "mem": job.memory_mib and size_text(job.memory_mib),
         "time": job.time_s and time_text(job.time_s),

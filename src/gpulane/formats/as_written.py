@@ -1,0 +1,76 @@
+"""Make the job of a script that its own scheduler runs as it is written."""
+
+from __future__ import annotations
+
+import os
+import shlex
+
+from msgspec.structs import replace
+
+from gpulane.formats import template
+from gpulane.job.directives import NativeTerms, Streams
+from gpulane.job.model import Job
+
+
+def with_script(
+    job: Job, terms: NativeTerms, text: str, *, runs_it: bool, keeps_streams: bool, is_here: bool
+) -> Job:
+    """The job with the file's `text`, and without the variables that its directives set.
+
+    With `runs_it`, the command runs a copy of that text. `keeps_streams` leaves the folder and the
+    output files to the scheduler, and `is_here` says that its submit command runs on this host.
+    """
+    mark = job.as_written
+    assert mark
+    indices = terms.indices if "array" in mark.keys else ()
+    left_to_it = ("environment", "streams") if keeps_streams else ("environment",)
+    mark = replace(
+        mark,
+        keys=tuple(dict.fromkeys((*mark.keys, *left_to_it))),
+        script=text,
+        indices=tuple((span.start, span.stop, span.step) for span in indices),
+        max_parallel=terms.job.max_parallel,
+        submit_folder=_current_folder() if keeps_streams and is_here else None,
+        output_folders=(output_folders(terms.streams) or ()) if keeps_streams else (),
+    )
+    job = replace(
+        job,
+        as_written=mark,
+        env={name: value for name, value in job.env.items() if terms.job.env.get(name) != value},
+        pass_env=tuple(dict.fromkeys((*terms.job.pass_env, *job.pass_env))),
+    )
+    if not runs_it:
+        return job
+    lines = (
+        f'set -- "$_gpulane_script" {shlex.join(terms.arguments)}'.rstrip(),
+        "unset _gpulane_script _gpulane_pid_file",
+        terms.script_start or "",
+    )
+    return replace(job, command="\n".join(lines), spread=False)
+
+
+def output_folders(streams: Streams) -> tuple[str, ...] | None:
+    """The folders to make for the output files. None if one is named for the job or the task.
+
+    Schedulers make none, and fail the job without a word. One that is named for the user or the
+    host is left to be there already.
+    """
+    folders = []
+    for path in streams.output_files:
+        holes = template.holes(folder := os.path.dirname(path))
+        if any("_ID" in name for name in holes):
+            return None
+        if folder and not holes:
+            folders.append(folder)
+    return tuple(dict.fromkeys(folders))
+
+
+def _current_folder() -> str | None:
+    """The current folder by the name that the user's shell has for it. None if it is gone."""
+    try:
+        physical, logical = os.getcwd(), os.environ.get("PWD", "")
+    except FileNotFoundError:
+        return None
+    return (
+        logical if logical.startswith("/") and os.path.realpath(logical) == physical else physical
+    )

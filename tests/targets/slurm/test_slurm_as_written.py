@@ -1,0 +1,151 @@
+"""On Slurm an sbatch script behaves as it does under sbatch itself."""
+
+from pprint import pformat
+
+import pytest
+
+from tests.harness import until
+from tests.targets.batch import differential
+from tests.targets.batch.pools import native
+
+pytestmark = pytest.mark.pool("slurm")
+
+CORPUS = {
+    "bare": "",
+    "one node": "--nodes=1 --ntasks=3 --gres=gpu:1",
+    "total": "--gpus=1 -J 'two words' --comment=\"a 'b'\"",
+    "typed": "--gpus-per-node=a100:2 -c 2 --mem-per-cpu=100",
+    "spread": "--ntasks=4 --gpus-per-task=1",
+    "per gpu": "-G t4:2 --cpus-per-gpu=2 --mem-per-gpu=200M",
+    "two nodes": "-N2 --ntasks-per-node=2 --gres=gpu:1 \\\n#SBATCH -t 1-2 --time-min=5",
+    "whole node": "--exclusive --mem=0",
+    "range": "-N 1-2 -n 1 --no-requeue --nice=5 --mail-type=END --mail-type=FAIL",
+    "files": "-o %x-%j.out -e sub/%u.err -i given --open-mode=append",
+    "array": "--array=1-7:3,9%2 -o sub/%A_%2a.out",
+    "lone index": "-a 5",
+    "folder": "-D sub --output=../above",
+    "exported": "--export=HERE,WORD,MORE=x",
+    "all and more": "--export=ALL,MORE=x --signal=B:USR1@10 -t 5",
+    "with PBS": "--gres=gpu:t4:1\n#PBS -l walltime=00:07:00",
+    "two parts": "--gres=gpu:t4:1 --mem=100\n#SBATCH hetjob\n#SBATCH -n 2 --mem=100",
+    "by variables": "-t 5",
+}
+# Backfilling gives a job with no time limit one of a year.
+RECORD = """scontrol show job "$SLURM_JOB_ID" | head -n 30 |
+    sed 's/365-00:00:00/UNLIMITED/; s/ \\([A-Z][A-Za-z/:_]*=\\)/\\n\\1/g'"""
+# What differs between any two jobs, and the script that Slurm was given.
+OF_THE_MOMENT = (
+    r".*(Time|Eval|Priority|NodeList|BatchHost|:Sid|Command|Scheduler|Dependency|JobId.*)|\s*"
+    r"|env SLURM_(.*JOB_?ID.*|TASK_PID|.*_TIME|.*NODELIST.*|TOPOLOGY_ADDR|JOB_GPUS)"
+    r"|env (SLURMD_NODENAME|HOSTNAME|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|(ROCR|CUDA)_VISIBLE_DEVICES)"
+)
+GPUS = 'echo "gpus=$(echo "${CUDA_VISIBLE_DEVICES-unset}" | tr 0-9 N)"'
+
+
+def script(user, directives, body):
+    return user.write("job.sbatch", f"#!/bin/bash\n#SBATCH {directives}\n{body}\n").name
+
+
+def test_slurm_records_the_same_request_and_the_script_sees_the_same(user):
+    look = differential.LOOK.format(id="$SLURM_ARRAY_TASK_ID", record=f"{GPUS}; {RECORD}")
+    jobs = [
+        differential.submit_both(
+            user,
+            name,
+            f"#!/bin/bash\n#SBATCH {directives}\n{look}",
+            ["sbatch"],
+            words=["a b", "-c"] if name == "bare" else (),
+            env=["SBATCH_TIMELIMIT=9", "SBATCH_GRES=gpu:1"] if name == "by variables" else (),
+        )
+        for name, directives in CORPUS.items()
+    ]
+    user.gpulane("wait", *jobs)
+    until(lambda: not native(user, "squeue", "-h"), "the other jobs")
+    found = {
+        name: differential.differences(
+            *(
+                differential.outcome(user, name, way, OF_THE_MOMENT, r"(?<=[-/])\d+(?=[._])")
+                for way in ("own", "lane")
+            )
+        )
+        for name in CORPUS
+    }
+    assert found.pop("two parts").keys() <= {"line", "own_text"}  # sbatch adds a line to its copy
+    assert not any(found.values()), pformat(found)
+    assert user.gpulane("logs", jobs[0]).stdout == "out\nerr\n"
+    logs = user.gpulane("logs", jobs[list(CORPUS).index("files")])
+    assert (logs.stdout, logs.stderr) == ("out\n", "err\n")
+
+
+@pytest.mark.parametrize("flags", [["--batch"], ["--full"]])
+def test_each_signal_reaches_the_script_once(user, flags):
+    names = ["USR1", "INT", "HUP", "USR2", "TERM"]
+    traps = "".join(f"trap 'echo {name}' {name}\n" for name in names)
+    body = f"{traps}echo ready\nuntil [ -e done ]; do sleep 0.1 & wait; done 2>/dev/null"
+    job = user.submit(script(user, "-e errors", body))
+    user.until_output(job, "ready")
+    for name in names:
+        native(user, "scancel", *flags, f"--signal={name}", user.status(job)["native_id"])
+        user.until_output(job, name)
+    user.write("done", "")
+    user.gpulane("wait", job)
+    assert user.gpulane("logs", job).stdout.split() == ["ready", *names]
+
+
+def test_a_script_that_requeues_itself_runs_again(user):
+    body = (
+        'echo "run ${SLURM_RESTART_COUNT:-0}"\n'
+        '[ -n "$SLURM_RESTART_COUNT" ] || scontrol requeue "$SLURM_JOB_ID"'
+    )
+    job = user.submit(script(user, "--open-mode=append -o out", f"trap '' TERM\n{body}"))
+    until(lambda: user.status(job)["state"] == "pending" and (user.folder / "out").exists())
+    native(user, "scontrol", "update", f"job={user.status(job)['native_id']}", "StartTime=now")
+    user.gpulane("wait", job)
+    assert "run 0\n" in user.read("out") and user.read("out").endswith("run 1\n")
+    assert user.status(job)["tasks"][0]["attempt"] == 2
+
+
+def test_a_retry_has_the_failed_indices_and_the_first_environment(user):
+    body = (
+        'echo "$SLURM_ARRAY_TASK_ID of $SLURM_ARRAY_TASK_COUNT $WORD"\n'
+        '[ -e fixed ] || [ "$SLURM_ARRAY_TASK_ID" = 4 ]'
+    )
+    job = user.submit(script(user, "-a 2,4,9,10 -o logs/%a", body), env={"WORD": "first"})
+    user.gpulane("wait", job, code=1)
+    user.write("fixed", "")
+    user.write("logs/4", "kept")
+    user.gpulane("retry", job, env={"WORD": "second"})
+    user.gpulane("wait", job)
+    assert [user.read(f"logs/{index}") for index in (2, 4, 9, 10)] == [
+        *("2 of 4 first\n", "kept", "9 of 4 first\n", "10 of 4 first\n")
+    ]
+
+
+def test_flags_replace_only_what_they_name(user):
+    body = 'echo "$SLURM_NTASKS $SLURM_MEM_PER_NODE $CUDA_VISIBLE_DEVICES $SLURMD_NODENAME $PWD"'
+    file = script(user, "-N 1 -n 2 --gpus=a100:1 --mem-per-cpu=50 -a 3 -o out.%a", body)
+    user.write("sub/kept", "")
+    flags = ["--gpus", "2", "--memory", "300MB", "--workdir", "sub"]
+    user.gpulane("run", file, *flags, env={"SBATCH_MEM_PER_NODE": "7"})
+    assert user.read("sub/out.3") == f"2 300 0,1 gpu2 {user.folder}/sub\n"
+
+
+def test_a_packed_array_keeps_its_indices_files_and_warning(user):
+    body = "trap 'echo warned $SLURM_ARRAY_TASK_ID; exit' USR1\n"
+    body += 'scancel --batch --signal=USR1 "$SLURM_JOB_ID"; sleep 600 & wait'
+    user.gpulane("run", script(user, "-a 5,7 -o out.%a", body), "--pack", "2")
+    assert [user.read(f"out.{index}") for index in (5, 7)] == ["warned 5\n", "warned 7\n"]
+
+
+def test_over_ssh_a_script_gets_the_environment_there_and_its_files_come_back(user):
+    user.gpulane("targets", "add", "hpc", "--scheduler", "slurm", "--ssh", user.bed.env["TEST_SSH"])
+    file = script(user, "--gpus=1 -o out", 'echo "$HOME ${MINE-unset} $NAMED $SLURM_GPUS"')
+    flags = ["--on", "hpc", "--pass-env", "NAMED"]
+    user.gpulane("run", file, *flags, env={"MINE": "x", "NAMED": "y"})
+    assert user.read("out") == f"{user.bed.pool.remote_home} unset y 1\n"
+
+
+def test_gpus_that_a_job_s_own_options_ask_for_are_not_hidden(user):
+    for option in ("--gres=gpu:2", "--exclusive"):
+        flags = ["--gpus", "0", f"--native=slurm={option}", "-c", "echo $CUDA_VISIBLE_DEVICES"]
+        assert user.gpulane("run", *flags).stdout == "0,1\n"
