@@ -49,7 +49,7 @@ NAMED_ELSEWHERE = {
     "htcondor": {_NODE_SCRIPT},
     # sbatch reads these schedulers' directives itself.
     "pbs": {"schedulers/slurm/format/options.py", "schedulers/slurm/format/write.py"},
-    "lsf": {"schedulers/slurm/format/write.py"},
+    "lsf": {"schedulers/slurm/format/options.py", "schedulers/slurm/format/write.py"},
     # Deployments are a feature of Kubernetes alone, which the API and the front ends offer.
     "kubernetes": {
         _NODE_SCRIPT,

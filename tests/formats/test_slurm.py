@@ -48,14 +48,14 @@ def test_a_card_s_memory_as_a_generic_resource():
     described = sbatch("--gpus=1 --gres=gpumem:24g")
     away, home = adapted(described, "local"), adapted(described, "slurm").job
     assert (away.job.gpus.memory_mib, away.warnings) == (24576, ())
-    assert (home.gpus.memory_mib, home.native["slurm"]) == (None, ("--gres=gpumem:24g",))
+    assert (home.gpus.memory_mib, home.native["slurm"]) == (None, ("--gres=gpumem:24g", "--gpus=1"))
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ("-p gpu-long", "add --gpus 1"),
-        ("--gres=shard:2", "add --gpus 1"),
+        ("--gres=shard:2", "one whole GPU"),
         ("-o /scratch/$USER/out", "$USER stays as it is"),
         ("-p gpu -G 1", None),
         ("-p nogpu", None),
@@ -175,8 +175,23 @@ def test_what_the_script_will_miss_is_named():
     assert warned(away, "job:3", "SLURM_JOB_QOS") and warned(away, "job:4", "scontrol")
 
 
-def test_a_heterogeneous_job_is_shown_but_not_run():
+def test_a_heterogeneous_job_runs_on_slurm_alone():
     described = sbatch("-G 1", "hetjob", "-G 4")
     assert described.job.gpus.count == 1
     with pytest.raises(Refused, match="job:3"):
-        adapted(described, "slurm")
+        adapted(described, "local")
+    assert adapted(described, "slurm").warnings == ()
+
+
+@pytest.mark.parametrize(
+    ("line", "option"),
+    [
+        ("--gres=gpu:1 \\", "--gres=gpu:1"),
+        ("--gres=gpu:1\\ ", "--gres=gpu:1"),
+        ('--constraint="a\\|b"', "--constraint=a|b"),
+        ("--gres=gpu:1,tmp:9G", "--gres=gpu:1,tmp:9G"),
+        ("--tres-per-task=cpu=2,license/x=1", "--tres-per-task=cpu=2,license/x=1"),
+    ],
+)
+def test_a_directive_stays_as_sbatch_reads_it(line, option):
+    assert adapted(sbatch(line), "slurm").job.native["slurm"] == (option,)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gpulane.gpu.card import GpuRequest
-from gpulane.job.model import Job
+from gpulane.job.model import AsWritten, Job
 from gpulane.launch.script import launcher
 from gpulane.launch.shell import part
 from gpulane.launch.site import Followed, Predecessor, Run, Site
@@ -20,16 +20,19 @@ from gpulane.schedulers.htcondor import machines
 from gpulane.schedulers.htcondor import node as htcondor
 from gpulane.schedulers.kubernetes.jobs import job_manifest
 from gpulane.schedulers.slurm import node as slurm
+from gpulane.schedulers.slurm.placement import SlurmPlacement
+from gpulane.schedulers.slurm.request import Spelling
 
 NONE = GpuRequest(count=0)
 DEFINITION = re.compile(r"^(\w+)\(\) [{(]", re.MULTILINE)
 HOOKS = DEFINITION.findall(part("hooks.sh"))
 EARLIER = Followed(id="6", folder="/6", tasks=1, shape="files", submitted=0, wanted=("a",))
 SHARED = Site(folder="/job", after=(Predecessor(id="6", folder="/6", round=1, count=1),))
+WAY = Spelling(SlurmPlacement(), "gres", {})
 LAUNCHERS = {
     "local": lambda run: launcher(run, Site(folder="/job", started_by="queue")),
-    "slurm": lambda run: launcher(run, slurm.launch_site(SHARED, run.job)),
-    "gridengine": lambda run: launcher(run, gridengine.launch_site(SHARED, run, None, [])),
+    "slurm": lambda run: launcher(run, slurm.launch_site(SHARED, run.job, WAY, {})),
+    "gridengine": lambda run: launcher(run, gridengine.launch_site(SHARED, run, "0", None, [])),
     "htcondor": lambda run: htcondor.launch_script(run, None, None, machines.ScheddConfig()),
     "dirac": lambda run: dirac.launch_script(run, DiracSettings(), None),
     "kubernetes": lambda run: job_manifest.scripts(run, has_depot=True)["launch.sh"],
@@ -44,11 +47,14 @@ def fullest(scheduler):
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
-@pytest.mark.parametrize("scheduler", LAUNCHERS)
+@pytest.mark.parametrize("scheduler", [*LAUNCHERS, "as written"])
 def test_each_scheduler_s_launcher_is_posix_sh(scheduler):
     # Left out: variables that only some jobs use, and files that exist only on the node.
     check = ["shellcheck", "--shell=sh", "--severity=warning", "--exclude=SC2034,SC1090", "-"]
-    done = subprocess.run(check, input=fullest(scheduler), capture_output=True, text=True)
+    script = AsWritten(file_name="job", keys=("streams",), script="true")
+    written = Run(id="7", token="t", job=Job(command="true", as_written=script, hand_over=False))
+    text = fullest(scheduler) if scheduler in LAUNCHERS else LAUNCHERS["slurm"](written)
+    done = subprocess.run(check, input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 
 

@@ -84,7 +84,7 @@ class Target(ABC, Generic[H, R]):
     handle_type: type[H]
     longest_poll_interval_s: ClassVar[float] = 30
     # Whether a job that is submitted on this host gets the submitter's environment unasked.
-    carries_environment: ClassVar[bool] = False
+    carries_environment: ClassVar[bool] = True
 
     def __init__(self, entry: TargetEntry, settings: TargetSettings, store: Store) -> None:
         self.entry = entry

@@ -24,7 +24,7 @@ from gpulane.transport.ssh import Ssh
 PATIENCE_S = 120
 _MARK = re.compile(r"gpulane-[0-9a-f]{24}")
 # Its names can't be those of the user's variables, which a submit command may pass on to a job.
-_READ_A_LINE = 'IFS= read -r _gl_line; eval "$_gl_line"'
+_READ_A_LINE = 'IFS= read -r _gpulane_line; eval "$_gpulane_line"'
 
 
 class Reply(Struct, frozen=True):
@@ -194,8 +194,10 @@ def new_mark() -> str:
 
 def _as_line(script: str) -> bytes:
     """A script as one line, since `read` then leaves the rest of the input for the script."""
-    word = quote(script).replace("\n", "'\"$_gl_nl\"'")
-    return os.fsencode(f"_gl_nl=$(printf '\\n.'); _gl_nl=${{_gl_nl%.}}; eval {word}\n")
+    word = quote(script).replace("\n", "'\"$_gpulane_nl\"'")
+    return os.fsencode(
+        f"_gpulane_nl=$(printf '\\n.'); _gpulane_nl=${{_gpulane_nl%.}}; eval {word}\n"
+    )
 
 
 def _between(mark: bytes, sink: Callable[[bytes], None]) -> Callable[[bytes], None]:

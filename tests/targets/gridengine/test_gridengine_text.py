@@ -18,6 +18,7 @@ from gpulane.schedulers.gridengine.native import Native
 from gpulane.schedulers.gridengine.node import launch_site
 from gpulane.schedulers.gridengine.placement import place
 from gpulane.schedulers.gridengine.settings import GridEngineSettings
+from gpulane.targets.batch.spool import Place
 
 COMPLEXES = """\
 #name shortcut type relop requestable consumable default urgency aapre affinity
@@ -85,7 +86,7 @@ def test_gridware_s_own_resource_is_found_and_its_ids_reach_the_launcher(granted
     found = parse_cluster(table, QUEUES.replace("ngpus", "NVIDIA_GPUS"), GridEngineSettings())
     assert [len(host.gpus) for host in found.hosts()] == [4, 2]
 
-    hooked = launch_site(Site(folder="/job"), Run(id="1", token="t", job=Job()), found.gpu, [])
+    hooked = launch_site(Site(folder="/job"), Run(id="1", token="t", job=Job()), "0", found.gpu, [])
     parameters = assignments("_hook_", hooked.parameters)
     script = "\n".join(
         [parameters, *hooked.hooks, "is_confined() { false; }", "echo $(offered_gpus)"]
@@ -137,7 +138,9 @@ def test_native_options_that_would_break_the_tracking_are_refused(text):
 def test_no_name_or_folder_adds_a_directive(name, folder):
     run = Run(id="1", token="t", job=Job(name=name, time_s=60))
     options = request.resources(run, placed(), [], None, Native(run.job))
-    lines = request.batch_script(run, options, folder).split("\n")
+    lines = request.batch_script(run, options, Place(run=run, folder=folder, workdir=None)).split(
+        "\n"
+    )
     assert sum(line.startswith("#$") for line in lines) == 8
 
 

@@ -37,7 +37,7 @@ RECORD = """scontrol show job "$SLURM_JOB_ID" | head -n 30 |
 OF_THE_MOMENT = (
     r".*(Time|Eval|Priority|NodeList|BatchHost|:Sid|Command|Scheduler|Dependency|JobId.*)|\s*"
     r"|env SLURM_(.*JOB_?ID.*|TASK_PID|.*_TIME|.*NODELIST.*|TOPOLOGY_ADDR|JOB_GPUS)"
-    r"|env (SLURMD_NODENAME|HOSTNAME|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|(ROCR|CUDA)_VISIBLE_DEVICES)"
+    r"|env (SLURMD_NODENAME|HOSTNAME|GPU_DEVICE_ORDINAL|ZE_AFFINITY_MASK|.*_VISIBLE_DEVICES)"
 )
 GPUS = 'echo "gpus=$(echo "${CUDA_VISIBLE_DEVICES-unset}" | tr 0-9 N)"'
 

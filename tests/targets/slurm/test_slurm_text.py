@@ -9,8 +9,9 @@ from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job
 from gpulane.launch.site import Run
 from gpulane.schedulers.slurm import queue, request
-from gpulane.schedulers.slurm.nodes import on_offer, parse_nodes
+from gpulane.schedulers.slurm.nodes import on_offer, parse_nodes, with_likely_gpus
 from gpulane.schedulers.slurm.placement import SlurmPlacement, place
+from gpulane.targets.batch.spool import Place
 from gpulane.targets.settings import CardNames
 
 SINFO = """\
@@ -25,16 +26,36 @@ NODES = parse_nodes(SINFO, CardNames())
 
 
 def placed(time_s=None, partition=None, nodes=NODES, **asked):
-    found = place(Job(gpus=GpuRequest(**asked)), nodes, partition, time_s, force=False)
+    found = place(Job(gpus=GpuRequest(**asked)), nodes, partition, time_s, force=False)[0]
     return found.partition, found.gres_type, found.excluded
 
 
 def options(*native, **keys):
     job = Job(native={"slurm": native}, **keys)
     placement = SlurmPlacement(gres_type="t4", excluded=("x",), most_time_s=7200)
-    return request.resources(
-        Run(id="1", token="t", job=job), placement, {"qos": "low"}, request.native_options(job)
-    )
+    run, native = Run(id="1", token="t", job=job), request.native_options(job)
+    return request.spellings(run, [placement], {"qos": "low"}, native, None)[0].options
+
+
+def asked(sinfo, gpu_option=None, cards="", **keys):
+    """How each spelling asks for GPUs, partitions and nodes, the usual one first."""
+    job, names = Job(gpus=GpuRequest(**keys)), CardNames.parse(cards)
+    nodes = parse_nodes(sinfo, names)
+    if not any(node.types for node in nodes):
+        nodes = with_likely_gpus(nodes, names, job.gpus.count)
+    placements = place(job, nodes, None, None, force=False)
+    ways = request.spellings(Run(id="1", token="t", job=job), placements, {}, {}, gpu_option)
+    spelt = (request.words(way.options)[1:] for way in ways)  # without the name
+    return [" ".join(word for word in words if word != "--nodes=1") for words in spelt]
+
+
+def row(name, gres, features="(null)", partition="all*"):
+    return f"{name}|{partition}|up|infinite|idle|8|1|{gres}|gpu:0|{features}|none|\n"
+
+
+def lines_of(found):
+    place = Place(run=None, folder="/jobs/1", workdir=None)
+    return request.batch_script(Job(), found, place, "0").split("\n")
 
 
 def test_nodes_show_their_cards_and_what_is_taken():
@@ -96,10 +117,11 @@ def test_the_largest_partition_is_passed_over_if_it_preempts_or_is_for_others(
     assert placed(nodes=on_offer(NODES, policies, account))[0] == chosen
 
 
-def test_cards_without_a_type_need_the_target_s_word():
+def test_cards_without_a_type_are_checked_on_the_node_unless_the_target_names_them():
     line = "n1|all*|up|infinite|idle|8|1|gpu:2|gpu:0|(null)|none|"
-    with pytest.raises(Refused, match=r"'gpus\.model'"):
-        placed(nodes=parse_nodes(line, CardNames()), models=("L4",))
+    job = Job(gpus=GpuRequest(models=("L4",)))
+    [unsure] = place(job, parse_nodes(line, CardNames()), None, None, force=False)
+    assert "'gpus.model' can't steer" in unsure.warnings[0] and not unsure.is_site_word
     assert placed(nodes=parse_nodes(line, CardNames.parse("n*=L4")), models=("L4",)) == (
         None,
         None,
@@ -132,8 +154,67 @@ def test_no_name_or_option_adds_a_line(name, value):
         found = options(f"--comment={value}", name=name)
     except Refused:
         return
-    lines = request.batch_script(found, "/jobs/1").split("\n")
-    assert len(lines) == len(request.batch_script(options("--comment=x"), "/jobs/1").split("\n"))
+    assert len(lines_of(found)) == len(lines_of(options("--comment=x")))
+
+
+SITE_WORDS = (
+    row("a", "gpu:a100:4", "ampere,40gb")
+    + row("l", "gpu:a100l:4", "ampere,80gb,nvlink")
+    + row("v", "gpu:v100:4", "volta,32gb")
+    + row("q", "gpu:quartz:2")
+)
+
+
+@pytest.mark.parametrize(
+    ("keys", "usual"),
+    [
+        ({"models": ("A100",)}, "--gres=gpu:a100:1"),
+        ({"models": ("a100l",)}, "--gres=gpu:a100l:1"),
+        ({"models": ("quartz",)}, "--gres=gpu:quartz:1"),
+        ({"models": ("A100-80GB",)}, "--gres=gpu:a100l:1"),
+        ({"models": ("V100-32GB",)}, "--gres=gpu:v100:1"),
+        ({"models": ("ampere",)}, "--constraint=ampere --gres=gpu:1"),
+        ({"models": ("NVLink",)}, "--constraint=nvlink --gres=gpu:a100l:1"),
+        ({"models": ("quartz", "volta")}, "--exclude=a,l --gres=gpu:1"),
+    ],
+)
+def test_a_site_s_own_word_for_a_card_is_sent_as_it_is(keys, usual):
+    assert asked(SITE_WORDS, **keys)[0] == usual
+
+
+def test_later_spellings_name_a_type_or_do_without_gres():
+    assert asked(row("t", "gpu:t4:2"), count=2) == [
+        *("--gres=gpu:2", "--gres=gpu:t4:2", "--gpus=2", "--gpus=t4:2"),
+        *("--gpus-per-node=2", "--gpus-per-node=t4:2"),
+    ]
+    assert asked(row("t", "gpu:t4:2"), "exclusive") == ["--exclusive"]
+
+
+def test_where_no_node_shows_a_model_is_never_dropped():
+    assert asked("", "gres") == ["--gres=gpu:1"]
+    assert asked("", "gres", models=("A40",)) == [
+        *("--gres=gpu:A40:1", "--gres=gpu:a40:1"),
+        *("--constraint=A40 --gres=gpu:1", "--constraint=a40 --gres=gpu:1"),
+    ]
+
+
+def test_without_gres_the_job_goes_where_gpus_are_likely():
+    cpus = row("c", "(null)", partition="normal*")
+    by_partition = cpus + row("a", "(null)", partition="gpu-a100") + row("h", "(null)", "h100", "x")
+    assert asked(by_partition, models=("A100",)) == ["--partition=gpu-a100"]
+    assert asked(by_partition, models=("h100",)) == ["--partition=x --constraint=h100"]
+    assert asked(cpus + row("g", "(null)", "gpu", "normal*")) == ["--exclude=c"]
+    assert asked(cpus + row("g", "(null)", partition="normal*"), cards="g=T4") == ["--exclude=c"]
+    assert asked(cpus) == [""]
+
+
+def test_a_share_of_a_card_covers_its_memory_on_the_smallest():
+    nodes = row("a", "gpu:a100:2,shard:8") + row("t", "gpu:t4:1,shard:4")
+    assert asked(nodes, share=True, memory_mib=5000) == ["--gres=shard:2"]
+    assert asked(nodes, share=True, memory_mib=25000) == ["--exclude=t --gres=shard:3"]
+    assert asked(row("t", "gpu:t4:2,mps:200"), share=True, memory_mib=7500) == ["--gres=mps:49"]
+    with pytest.raises(Refused, match=r"'gpus\.share'"):
+        asked(row("t", "gpu:t4:2"), share=True, memory_mib=7500)
 
 
 def test_states_and_reasons():

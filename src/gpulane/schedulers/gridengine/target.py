@@ -28,7 +28,7 @@ from gpulane.targets.contract import SiteAdvice, Submission
 
 # Drops the variables of a job that this client may itself be running in.
 _SCRUB = """\
-unset _gl_none $(env | sed -En 's/^(SGE_(O_|HGR_|TASK_|JOB_|STD|CWD_|GPU)[A-Za-z0-9_]*)=.*/\\1/p')
+unset SGE_GPU $(env | sed -En 's/^(SGE_(O_|HGR_|TASK_|JOB_|STD|CWD_|GPU)[A-Za-z0-9_]*)=.*/\\1/p')
 [ -z "${JOB_ID-}" ] || unset JOB_ID NSLOTS PE_HOSTFILE CUDA_VISIBLE_DEVICES"""
 _SINGLE_HOST_PES = """\
 for pe in $(qconf -spl); do

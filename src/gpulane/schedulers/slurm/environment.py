@@ -7,26 +7,26 @@ from shlex import quote
 _NAMES = "env | sed -En 's/^((%s)_[A-Z0-9_]*)=.*/\\1/p'"
 # Before a query: drops what would change its answer, after noting what sbatch would have read.
 QUERY_PREAMBLE = f"""\
-_gl_for_sbatch=$(env | grep -E '^(SBATCH_[A-Z_]+|SLURM_CLUSTERS|SLURM_JOB_ID)=')
-for _gl_name in $({_NAMES % "SLURMD?|SBATCH|SRUN|SQUEUE|SINFO|SCANCEL|SACCT"}); do
-    case $_gl_name in
+_gpulane_for_sbatch=$(env | grep -E '^(SBATCH_[A-Z_]+|SLURM_CLUSTERS|SLURM_JOB_ID)=')
+for _gpulane_name in $({_NAMES % "SLURMD?|SBATCH|SRUN|SQUEUE|SINFO|SCANCEL|SACCT"}); do
+    case $_gpulane_name in
         SLURM_CONF | SLURM_CONF_SERVER | SLURM_CLUSTERS | SLURM_JWT) ;;
-        *) unset "$_gl_name" ;;
+        *) unset "$_gpulane_name" ;;
     esac
 done
 export SLURM_BITSTR_LEN=0 LC_ALL=C"""
 # Before sbatch, which passes the rest on to the job. What sbatch would read is in the request,
 # where a dry run shows it. The variables of a job that submits another describe only the first.
 SUBMIT_PREAMBLE = f"""\
-_gl_outer_job=${{SLURM_JOB_ID-}}
-for _gl_name in $({_NAMES % "SLURMD?|SBATCH|SRUN"}); do
-    case $_gl_name in
+_gpulane_outer_job=${{SLURM_JOB_ID-}}
+for _gpulane_name in $({_NAMES % "SLURMD?|SBATCH|SRUN"}); do
+    case $_gpulane_name in
         SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT) ;;
-        SBATCH_* | SLURM_CLUSTERS) unset "$_gl_name" ;;
-        *) [ -z "$_gl_outer_job" ] || unset "$_gl_name" ;;
+        SBATCH_* | SLURM_CLUSTERS) unset "$_gpulane_name" ;;
+        *) [ -z "$_gpulane_outer_job" ] || unset "$_gpulane_name" ;;
     esac
 done"""
-READING = """printf '%s\\n' "$_gl_for_sbatch\""""
+READING = """printf '%s\\n' "$_gpulane_for_sbatch\""""
 # Sites tell their users to set these, so they count for any job.
 _DEFAULTS = ("partition", "account", "qos", "reservation")
 # These would hide the job from gpulane, or are in its request already.

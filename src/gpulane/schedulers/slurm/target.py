@@ -10,7 +10,7 @@ from shlex import quote
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gpulane.errors import Refused
+from gpulane.errors import Refused, Unreachable
 from gpulane.formats.contract import ArraySyntax
 from gpulane.gpu.card import Host
 from gpulane.job.model import Job
@@ -34,7 +34,7 @@ _OWN_PLACEMENT = {"constraint", "nodelist", "reservation"}  # may rule out the p
 _TRY_IT_OUT = "'gpulane targets add' tries a site out, and says which settings it needs."
 
 
-class _Survey(Struct, frozen=True, kw_only=True):
+class _SiteView(Struct, frozen=True, kw_only=True):
     """What a site has told. One that hides its nodes or partitions has none here."""
 
     nodes: list[nodes.PartitionNode]
@@ -74,7 +74,12 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
     def hosts(self) -> list[Host]:
         is_named = self.settings.partition not in (None, ANY_PARTITION)
         query = nodes.WITH_HIDDEN if is_named else nodes.QUERY
-        [listing] = self.survey(on_clusters(self.settings.cluster, query))
+        try:
+            listing = self.ask(on_clusters(self.settings.cluster, query))[0].text
+        except Unreachable as error:
+            if "permission denied" not in error.message:
+                raise
+            listing = ""
         if not listing.strip():
             raise Refused(
                 "Slurm doesn't show you its nodes", fix="Jobs can be submitted all the same."
@@ -205,7 +210,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         }
         return [node.as_it_is() for node in by_name.values()]
 
-    def _survey(self, run: Run, native: Options) -> _Survey:
+    def _survey(self, run: Run, native: Options) -> _SiteView:
         """Ask what planning this round needs. A script that goes as written needs no nodes."""
         is_placed = _is_placed(run.job)
         queries = (
@@ -217,7 +222,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         variables, listing, policies, config = self.survey(
             environment.READING, *(on_clusters(clusters, query) for query in queries)
         )
-        return _Survey(
+        return _SiteView(
             nodes=nodes.parse_nodes(listing, self.settings.cards),
             policies=policies,
             variables=environment.Variables(variables),
@@ -225,7 +230,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         )
 
     def _spellings(
-        self, run: Run, found: _Survey, native: Options, *, force: bool
+        self, run: Run, found: _SiteView, native: Options, *, force: bool
     ) -> list[Spelling]:
         """The ways to ask for the round, the usual one first. Raises Refused."""
         job, defaults = run.job, found.variables.defaults()

@@ -30,9 +30,9 @@ def sending(
         "trap '' HUP PIPE",
         functions,
         f"only_id() {{ {id_filter}; }}",
-        f"_gl_receipt={receipt} _gl_busy={busy} _gl_stall={quote(stall)} _gl_ids=",
-        f"_gl_from={quote(submit_folder or handle.folder)}",
-        f'cd {quote(handle.folder)} && : >"$_gl_receipt" && : >"$_gl_busy" || exit',
+        f"_gpulane_receipt={receipt} _gpulane_busy={busy} _gpulane_ids=",
+        f"_gpulane_stall={quote(stall)} _gpulane_from={quote(submit_folder or handle.folder)}",
+        f'cd {quote(handle.folder)} && : >"$_gpulane_receipt" && : >"$_gpulane_busy" || exit',
         *map(_step, commands),
         "finish 0",
     ]
@@ -100,5 +100,5 @@ def _step(command: Sequence[str]) -> str:
 
 def _word(word: str) -> str:
     if word == SUBMITTED:
-        return '"$_gl_ids"'
-    return '"$_gl_id"'.join(map(quote, word.split(PREVIOUS)))
+        return '"$_gpulane_ids"'
+    return '"$_gpulane_id"'.join(map(quote, word.split(PREVIOUS)))

@@ -1,16 +1,16 @@
-# Submits a round's parts in the job's folder. The caller sets _gl_receipt and _gl_busy, which name
-# files, _gl_stall, and _gl_from, where the submit command runs. It defines `only_id`, which filters
+# Submits a round's parts in the job's folder. The caller sets _gpulane_receipt and _gpulane_busy, which name
+# files, _gpulane_stall, and _gpulane_from, where the submit command runs. It defines `only_id`, which filters
 # that command's output. The command passes on its environment, so these names can't be a user's.
 # shellcheck disable=SC2154
 
 finish() {
-    rm -f "$_gl_busy"
-    cat "$_gl_receipt"
+    rm -f "$_gpulane_busy"
+    cat "$_gpulane_receipt"
     exit "$1"
 }
 
 fail() {
-    printf '%s\n' "$_gl_said" >&2
+    printf '%s\n' "$_gpulane_said" >&2
     finish 1
 }
 
@@ -27,22 +27,22 @@ without_waiting() {
         read -r pid
         while IFS= read -r line || [ -n "$line" ]; do
             printf '%s\n' "$line"
-            [ -z "$_gl_stall" ] || case $line in *"$_gl_stall"*) end_tree "$pid" 2>/dev/null ;; esac
+            [ -z "$_gpulane_stall" ] || case $line in *"$_gpulane_stall"*) end_tree "$pid" 2>/dev/null ;; esac
         done
     }
 }
 
 # Submits one part. The empty line tells a client that waits for many parts that all is well.
 send() {
-    : >"$_gl_busy"
-    _gl_said=$(cd "$_gl_from" 2>&1 && without_waiting "$@" 2>/dev/null)
-    _gl_id=$(printf '%s\n' "$_gl_said" | only_id)
-    [ -n "$_gl_id" ] || fail
-    echo "$_gl_id" >>"$_gl_receipt"
-    _gl_ids=${_gl_ids:+$_gl_ids,}$_gl_id
+    : >"$_gpulane_busy"
+    _gpulane_said=$(cd "$_gpulane_from" 2>&1 && without_waiting "$@" 2>/dev/null)
+    _gpulane_id=$(printf '%s\n' "$_gpulane_said" | only_id)
+    [ -n "$_gpulane_id" ] || fail
+    echo "$_gpulane_id" >>"$_gpulane_receipt"
+    _gpulane_ids=${_gpulane_ids:+$_gpulane_ids,}$_gpulane_id
     echo 2>/dev/null
 }
 
 release() {
-    _gl_said=$("$@" 2>&1) || fail
+    _gpulane_said=$("$@" 2>&1) || fail
 }

@@ -93,6 +93,7 @@ class BatchTarget(Target[H, BatchRequest[H]]):
     preamble: ClassVar[str] = ""  # shell lines before each of the scheduler's commands
     # Those before a submit command instead, if that may pass its environment on to the job.
     submit_preamble: ClassVar[str | None] = None
+    carries_environment = False
     carrier_type: ClassVar[type[Carrier[Any]]] = SharedFolder  # how files travel
     record_lag_s: ClassVar[float] = 20  # how long a record may trail the end of its job
 
