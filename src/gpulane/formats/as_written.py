@@ -23,7 +23,10 @@ def with_script(
     mark = job.as_written
     assert mark
     indices = terms.indices if "array" in mark.keys else ()
-    left_to_it = ("environment", "streams") if keeps_streams else ("environment",)
+    left_to_it = ["environment", "streams"] if keeps_streams else ["environment"]
+    # Ranks may imply a number of nodes, which the scheduler then works out itself.
+    if job.nodes == terms.job.nodes and (job.nodes == 1 or "cpus" in mark.keys):
+        left_to_it.append("nodes")
     mark = replace(
         mark,
         keys=tuple(dict.fromkeys((*mark.keys, *left_to_it))),

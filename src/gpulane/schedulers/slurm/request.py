@@ -106,7 +106,7 @@ def _resources(
 ) -> Options:
     """The options that sbatch and srun share. `settings` are the target's; `native` ones win."""
     job = run.job
-    is_implied = job.nodes == 1 and ("ntasks" in native or job.as_written)
+    is_implied = job.nodes == 1 and "ntasks" in native and not job.as_written
     wanted = {
         "job-name": _name(run),
         **settings,
