@@ -90,6 +90,11 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.as_written is not None and key in self.as_written.keys
 
     @property
+    def gpus_to_ask_for(self) -> int:
+        """The GPUs that gpulane must ask for on each node: none where a native file has the say."""
+        return self.gpus.count if self.hand_over or not self.as_written else 0
+
+    @property
     def tasks(self) -> int:
         """The number of tasks."""
         if self.sweep:

@@ -35,8 +35,7 @@ class GridEnginePlacement(Struct, frozen=True, kw_only=True):
 
 def asks_anything(job: Job) -> bool:
     """Whether gpulane has a request to spell. For a qsub script, only a flag gives it one."""
-    asks_for_gpus = job.hand_over and job.gpus.count > 0
-    asks = (asks_for_gpus, job.cpus, job.memory_mib, job.time_s, job.hosts)
+    asks = (job.gpus_to_ask_for, job.cpus, job.memory_mib, job.time_s, job.hosts)
     return not job.as_written or any(asks)
 
 
@@ -52,7 +51,7 @@ def place(
 
     `pes` has the single-host parallel environments, best first, with their queue instances.
     """
-    job = run.job if run.job.hand_over else replace(run.job, gpus=GpuRequest(count=0))
+    job = run.job if run.job.gpus_to_ask_for else replace(run.job, gpus=GpuRequest(count=0))
     own = {c.name for c in cluster.complexes.values() if {c.name, c.shortcut} & native.resources}
     if job.gpus.count and not cluster.gpu:
         raise Refused(

@@ -126,7 +126,7 @@ def _resources(
         for name, value in wanted.items()
         if value and native.keys().isdisjoint(_RIVALS.get(name, ()))
     }
-    if job.gpus.count and job.hand_over and not asks_for_gpus(native):
+    if job.gpus_to_ask_for and not asks_for_gpus(native):
         ours |= _gpus(job.gpus.count, placement, gpu_option)
     merged = ours | native
     for name in ours.keys() & native.keys() & {"exclude", "gres"}:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpulane.errors import Refused, Unreachable
 from gpulane.formats.contract import ArraySyntax
-from gpulane.gpu.card import Host
+from gpulane.gpu.card import GpuRequest, Host
 from gpulane.job.model import Job
 from gpulane.launch.site import Run
 from gpulane.schedulers.slurm import environment, limits, nodes, placement, queue, request, trial
@@ -250,6 +250,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         if job.gpus.count and not any(node.types for node in found.nodes):
             known = nodes.with_likely_gpus(known, self.settings.cards, job.gpus.count)
         time_s = None if "time" in native else run.unit_time_s
+        job = job if job.gpus_to_ask_for else replace(job, gpus=GpuRequest(count=0))
         placements = placement.place(job, known, partition, time_s, force=force)
         return request.spellings(run, placements, settings, native, self.settings.gpu_option)
 
@@ -285,7 +286,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
 
 def _is_placed(job: Job) -> bool:
     """Whether gpulane chooses the job's nodes. For an sbatch script only a flag makes it."""
-    return not job.as_written or (job.hand_over and job.gpus.count > 0) or bool(job.hosts)
+    return not job.as_written or bool(job.gpus_to_ask_for or job.hosts)
 
 
 def _is_one(clusters: str) -> bool:
