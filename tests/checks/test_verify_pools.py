@@ -198,3 +198,11 @@ def test_this_machine_bare_and_in_docker(user, bed):
     assert report["summary"].startswith("4 of 4 GPUs proved")
     assert "enforced" in check_of(report, "container.isolation", "pass")["message"]
     assert "rests on" in check_of(report, "isolation", "warn")["message"]
+
+
+@pool("slurm", site="private")
+def test_a_site_that_hides_its_nodes_is_sampled(user):
+    report = verify(user, "--host", "gpu2")
+    assert report["summary"].startswith("2 of 2 GPUs proved in a sample of 1 host")
+    assert {cell["model"] for cell in report["grid"]} == {"NVIDIA A100-SXM4-40GB"}
+    assert "hides its hosts" in user.gpulane("verify", "--host", "gpu*", code=2).stderr

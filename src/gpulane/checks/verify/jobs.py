@@ -196,7 +196,7 @@ class Jobs:
             image=trial.image,
             memory_mib=scheduler.trial_memory_mib if asks_memory else None,
             time_s=trial.hold_s + _TIME_S if target.supports["time"] == "yes" else None,
-            hosts=() if subject.is_site else (subject.name,),
+            hosts=() if subject.is_site and not subject.is_named_host else (subject.name,),
             workdir=self._workdir,
             native={target.scheduler: scheduler.greedy_native} if trial.is_greedy else {},
             hand_over=scheduler.is_embedded,

@@ -32,7 +32,7 @@ def without_gpus(images: Sequence[str | None], *, greedy_too: bool) -> Trials:
 
 
 def sample(images: Sequence[str | None], most_tasks: int) -> Trials:
-    """A few one-GPU tasks in each image, for a grid's site."""
+    """A few one-GPU tasks in each image, for a site whose machines are unknown."""
     tasks = min(_SAMPLE, most_tasks)
     return (Trial(image=image, gpus=1, tasks=tasks, hold_s=_SAMPLE_HOLD_S) for image in images)
 

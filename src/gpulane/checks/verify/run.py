@@ -23,7 +23,7 @@ from gpulane.cluster.hosts import short_name
 from gpulane.diagnosis.contract import SchedulerChecks
 from gpulane.diagnosis.findings import advice_on, failed
 from gpulane.diagnosis.report import Cell, Check, OnProgress, Report, counted, tally, worst
-from gpulane.errors import BadInput, Unreachable, did_you_mean
+from gpulane.errors import BadInput, Refused, Unreachable, did_you_mean
 from gpulane.gpu.card import Host
 from gpulane.launch.image import anchored
 from gpulane.schedulers.checks import checks_of
@@ -101,6 +101,9 @@ def _subjects(
     """The hosts to test, and the failures that show before any job runs."""
     try:
         listed = client.gpus(target.name)
+    except Refused as refusal:
+        client.notify(f"warning: {refusal.message}, so only a sample is tested")
+        return _unlisted(target, wanted), []
     except Unreachable as error:
         if not scheduler.is_embedded:
             raise
@@ -117,6 +120,17 @@ def _subjects(
     if not (subjects or checks):
         checks.append(no_gpu)
     return subjects, checks
+
+
+def _unlisted(target: TargetInfo, wanted: Sequence[str]) -> list[Subject]:
+    """What to sample where the site hides its hosts: each that is named, or else the site."""
+    if patterns := [name for name in wanted if {*name} & {*"*?["}]:
+        message = f"'{patterns[0]}' can't be matched, as the target hides its hosts"
+        raise BadInput(message, where="--host", fix="Give each host's name.")
+    return [
+        Subject(advertised=Host(host=name, gpus=()), is_site=True, is_named_host=bool(wanted))
+        for name in dict.fromkeys(wanted or [target.name])
+    ]
 
 
 def _chosen(listed: list[Host], wanted: Sequence[str]) -> list[Host]:
@@ -239,5 +253,6 @@ def _summary(
     where = ", bare and in a container" if len(images) > 1 else ""
     scope = f"on {counted(len(subjects), 'host')}"
     if any(subject.is_site for subject in subjects):
-        scope = f"in a sample of {counted(len(subjects), 'site')}"
+        kind = "host" if subjects[0].is_named_host else "site"
+        scope = f"in a sample of {counted(len(subjects), kind)}"
     return f"{proved} of {counted(len(grid), 'GPU')} proved {scope}{where}. {tally(checks)}"

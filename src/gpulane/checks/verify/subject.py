@@ -15,10 +15,11 @@ _WORST_FIRST = ("failed", "computed", "listed", "busy")
 
 
 class Subject(Struct, kw_only=True):
-    """A host or a grid's site under test. Where a method takes an image, None is bare."""
+    """A host or a whole site under test. Where a method takes an image, None is bare."""
 
     advertised: Host  # as it was before the first job
-    is_site: bool = False  # of a grid, whose machines are unknown and can only be sampled
+    is_site: bool = False  # its machines are unknown, as on a grid, and can only be sampled
+    is_named_host: bool = False  # such a site is the one host that the user named
     sightings: list[Sighting] = []
 
     @property

@@ -168,7 +168,7 @@ class _Judge:
     def _no_gpu(self) -> Check:
         """Whether a job that asked for no GPU sees none."""
         if self._subject.is_site:
-            return skipped("no-gpu", "A grid can't send a job without GPUs to a GPU machine")
+            return skipped("no-gpu", "A sample can't send a job without GPUs to a GPU machine")
         records = [one.record for one in self._cpu_jobs if one.record and not one.trial.is_greedy]
         if not records:
             failure = next((one.failure for one in self._cpu_jobs if one.failure), None)
