@@ -100,7 +100,7 @@ def test_kubernetes_keeps_the_pod_and_other_targets_name_its_fields():
     described = pod(spec, args=["--fast"], resources=resources, securityContext={"runAsUser": 7})
     home = adapted(described, "kubernetes").job
     main = {"name": "main", "args": ["--fast"], "securityContext": {"runAsUser": 7}}
-    main["resources"] = {"requests": {"cpu": "500m"}, "limits": {"cpu": 2}}
+    main["resources"] = resources
     assert with_fragments({}, home.native["kubernetes"]) == {"spec": spec | {"containers": [main]}}
     assert (home.command, home.cpus, home.gpus.count) == (None, None, 1)
     away = adapted(described, "slurm")
@@ -118,3 +118,100 @@ def test_converting_an_old_deployment_brings_it_up_to_date():
         {"matchLabels": {"app": "y"}},
     )
     assert new["spec"]["template"]["spec"]["containers"][0]["resources"] == GPU
+
+
+def claiming(*requests, use=None, kind="ResourceClaimTemplate", helpers=()):
+    """A Pod whose container uses one claim, with that claim's object before it."""
+    spec = {"devices": {"requests": [{"name": f"r{n}", **r} for n, r in enumerate(requests)]}}
+    source = {"kind": kind, "apiVersion": "resource.k8s.io/v1", "metadata": {"name": "one"}}
+    source["spec"] = {"spec": spec} if kind.endswith("Template") else spec
+    resources = {"claims": [{"name": "c", **(use or {})}]}
+    entry = {"name": "c", f"r{kind[1:]}Name": "one"}
+    whole = pod_spec({"resourceClaims": [entry]}, resources=resources, command=["a"])
+    whole["containers"] += [{"name": name, "resources": resources} for name in helpers]
+    return read(yaml.safe_dump_all([source, {"kind": "Pod", "spec": whole}]))
+
+
+def exactly(device_class="gpu.nvidia.com", *tests, **more):
+    selectors = [{"cel": {"expression": test}} for test in tests]
+    return {"exactly": {"deviceClassName": device_class, "selectors": selectors, **more}}
+
+
+def test_claimed_gpus_are_counted():
+    def count(*requests, **options):
+        return claiming(*requests, **options).job.gpus.count
+
+    assert count(exactly()) == count(exactly(), helpers=["b"]) == 1
+    assert count(exactly(count=3), exactly(), exactly("nic.example.org", count=8)) == 4
+    assert count(exactly(count=3), exactly(), use={"request": "r1"}) == 1
+    assert count({"deviceClassName": "gpu.nvidia.com", "count": 2}, kind="ResourceClaim") == 2
+    assert count({"firstAvailable": [{"deviceClassName": "gpu.nvidia.com", "count": 2}]}) == 2
+    assert count(exactly("compute-domain-default-channel.nvidia.com")) == 0
+    for template, gpus in [("single-gpu", 1), ("imex-channel", 0)]:
+        elsewhere = {"resourceClaims": [{"name": "c", "resourceClaimTemplateName": template}]}
+        assert pod(elsewhere, resources={"claims": [{"name": "c"}]}).job.gpus.count == gpus
+
+
+def test_a_claim_s_selectors_are_read_or_named():
+    of, has = "device.attributes['gpu.nvidia.com']", 'device.capacity["gpu.nvidia.com"]'
+    either = (
+        f"({of}.productName == 'NVIDIA L4' || {of}.productName.lowerAscii().matches('^.*a100.*$'))"
+    )
+    plain = claiming(
+        exactly("gpu.nvidia.com", f"{either} && {has}.memory.compareTo(quantity('20Gi')) >= 0")
+    )
+    assert (plain.job.gpus.models, plain.job.gpus.memory_mib) == (("NVIDIA L4", "a100"), 20480)
+    assert adapted(plain, "local").warnings == adapted(plain, "kubernetes").warnings == ()
+    piece = claiming(exactly("mig.nvidia.com", f"{of}.profile == '1g.5gb'"))
+    assert piece.job.gpus.models == ("1g.5gb",)
+    for odd in (exactly("gpu.nvidia.com", f"{of}.index > 3"), exactly(allocationMode="All")):
+        assert warned(adapted(claiming(odd), "local"), "the claim c", "can't carry over")
+        assert adapted(claiming(odd), "kubernetes").warnings == ()
+
+
+def test_of_a_key_that_is_given_twice_the_last_counts():
+    text = """kind: Pod
+spec:
+  containers:
+  - resources: {requests: {cpu: 250m}}
+    image: x
+    resources: {limits: {nvidia.com/gpu: 1, nvidia.com/gpu: 2}}
+"""
+    described = read(text)
+    assert (described.job.gpus.count, described.job.cpus) == (2, None)
+    assert warned(described, ":6:", "'resources' is given twice", ":4")
+    assert "250m" not in convert(described, "kubernetes").text
+
+
+PRODUCT, CLOUDS = "nvidia.com/gpu.product", "cloud.google.com/gke-accelerator"
+
+
+@pytest.mark.parametrize(
+    ("resource", "selector", "terms", "models"),
+    [
+        ("mig-2g.12gb", {PRODUCT: "NVIDIA-A30"}, [], ["NVIDIA-A30 2g.12gb"]),
+        ("mig-1g.10gb.me", {}, [["A100", "H100"]], ["A100 1g.10gb+me", "H100 1g.10gb+me"]),
+        ("mig-1g.5gb", {"nvidia.com/mig-1g.5gb.product": "A30-MIG-1g.5gb"}, [], ["A30-MIG-1g.5gb"]),
+        ("gpu", {CLOUDS: "nvidia-tesla-a100", "cloud.google.com/gke-gpu-partition-size": "1g.5gb"},
+         [], ["nvidia-tesla-a100 1g.5gb"]),
+        ("a100", {PRODUCT: "NVIDIA-A100-SXM4-80GB"}, [], ["NVIDIA-A100-SXM4-80GB"]),
+        ("a100.shared", {}, [["Tesla-T4", "NVIDIA-A100-PCIE-40GB"]], ["NVIDIA-A100-PCIE-40GB"]),
+        ("gpu", {PRODUCT: "Tesla-T4"}, [["Tesla-T4", "NVIDIA-L4"]], ["Tesla-T4"]),
+        ("gpu", {"accelerator": "nvidia", PRODUCT: "Tesla-T4"}, [], ["Tesla-T4"]),
+        ("gpu", {}, [["Tesla-T4"], ["NVIDIA-L4"]], ["Tesla-T4", "NVIDIA-L4"]),
+        ("gpu", {}, [["Tesla-T4"], []], []),
+        ("gpu-large", {}, [], []),
+    ],
+)  # fmt: skip
+def test_all_that_a_pod_says_of_its_card_must_hold(resource, selector, terms, models):
+    tests = [[(PRODUCT, "In", each) if each else ("zone", "In", ["a"])] for each in terms]
+    spec = {"nodeSelector": selector, **(affinity(*tests) if terms else {})}
+    gpus = pod(spec, resources={"limits": {f"nvidia.com/{resource}": 1}}).job.gpus
+    assert (gpus.count, list(gpus.models)) == (1, models)
+
+
+def test_ephemeral_storage_is_disk():
+    described = pod(resources={"limits": {"ephemeral-storage": "2Gi", "nvidia.com/rdma0": 1}})
+    assert (described.job.disk_mib, described.job.gpus.count) == (2048, 0)
+    written = convert(read("{command: a, image: x, disk: 3GB}"), "kubernetes").text
+    assert "ephemeral-storage: 3Gi" in written

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import yaml
 
@@ -20,11 +20,16 @@ _SYNTAX_FIXES = {
     "mapping values are not allowed": "Check the indentation, and quote text that holds ': '.",
 }
 
+Warn = Callable[[str, str], None]  # takes a place and a message
 
-def load_documents(text: Text) -> list[Value]:
-    """Every document that is not empty. A mapping's value stands at the line of its key."""
+
+def load_documents(text: Text, warn: Warn | None = None) -> list[Value]:
+    """Every document that is not empty. A mapping's value stands at the line of its key.
+
+    A key that is given twice is refused. With `warn` the last one counts, and `warn` is told.
+    """
     try:
-        return _Builder(text).documents()
+        return _Builder(text, warn).documents()
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(text, error) from None
     except yaml.YAMLError as error:
@@ -63,8 +68,8 @@ class _Builder:
     PyYAML's own composer has no limits, and recurses on deep input.
     """
 
-    def __init__(self, text: Text) -> None:
-        self._origin = text.origin
+    def __init__(self, text: Text, warn: Warn | None) -> None:
+        self._origin, self._warn = text.origin, warn
         self._events: Iterator[yaml.Event] = yaml.parse(text.content, Loader=_LOADER)
         self._anchors: dict[str, tuple[Value, int, int]] = {}  # each with its size and height
         self._count = 0  # of values so far, with aliases expanded
@@ -120,10 +125,13 @@ class _Builder:
             if key.data == "<<" and key.is_bare:
                 for source in value.items():
                     merged = source.mapping("<<: *defaults") | merged
-            elif key.data in own:
-                raise key.error(f"'{key.data}' is given twice", f"See also {own[key.data].where}.")
-            else:
-                own[key.data] = value
+                continue
+            if key.data in own:
+                problem, earlier = f"'{key.data}' is given twice", own[key.data].where
+                if not self._warn:
+                    raise key.error(problem, f"See also {earlier}.")
+                self._warn(key.where, f"{problem}, so the one at {earlier} is ignored")
+            own[key.data] = value
         return merged | own
 
     def _children(self) -> Iterator[yaml.Event]:

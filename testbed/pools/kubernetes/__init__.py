@@ -7,6 +7,7 @@ KUBECONFIG has every right, in the namespace `default`. TEST_LIMITED_KUBECONFIG 
 namespace `team`. Volume claims bind at once, through the controller manager's own host-path
 provisioner; only root may write to such a volume. With --bare the node has the driver and the
 runtime, but no device plugin and no labels. The fault shared-gpu offers the first card twice.
+`sites.py` has the site profiles.
 """
 
 from testbed.pools.kubernetes.cluster import Kubernetes

@@ -4,16 +4,17 @@ import json
 import secrets
 import shutil
 import subprocess
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from testbed import driver, hosts, image
 from testbed.install import apt, make_folder, micromamba
 from testbed.pool import DRIVER_FAULTS, Pool
-from testbed.pools.kubernetes import config, images
-from testbed.pools.kubernetes.config import ADDRESS, NODE
+from testbed.pools.kubernetes import config, images, sites
+from testbed.pools.kubernetes.config import ADDRESS, CARDS, GPU, NODE
 
 HERE = Path(__file__).resolve().parent
-CARDS = ["A100-40GB"] * 2
 VERSION = "1.34"
 ETCD = "http://127.0.0.1:2379"
 CTR = ["ctr", "--namespace=k8s.io"]
@@ -22,6 +23,7 @@ CTR = ["ctr", "--namespace=k8s.io"]
 class Kubernetes(Pool):
     hostname = "login"
     faults = (*DRIVER_FAULTS, "shared-gpu")
+    sites = sites.SUMMARIES
     cgroups = True
 
     def install(self) -> None:
@@ -32,12 +34,16 @@ class Kubernetes(Pool):
 
     def start(self) -> None:
         bed = self.bed
-        self._folder = make_folder(bed.dir / "kubernetes")
-        self._certificate, self._key = self._folder / "cluster.crt", self._folder / "cluster.key"
+        self.folder = make_folder(bed.dir / "kubernetes")
+        self.certificate, self.key = self.folder / "cluster.crt", self.folder / "cluster.key"
+        self.switch = self.folder / "offered"
+        self.gpu_labels = {}
+        if not bed.bare:
+            self.gpu_labels = config.gpu_labels(driver.describe(NODE, CARDS), len(CARDS))
         hosts.hide_other_tools(bed)
         hosts.add_host(bed, NODE)
         self._write_credentials()
-        self._daemon("etcd", f"--data-dir={self._folder}/etcd")
+        self._daemon("etcd", f"--data-dir={self.folder}/etcd")
         self._start_api_server()
         self._start_containerd(hosts.add_gpus(bed, NODE, CARDS, bed.fault))
         bed.wait_for("the API server", self._api_server_is_ready)
@@ -53,10 +59,41 @@ class Kubernetes(Pool):
             self.kubectl("wait", "--for=create", "serviceaccount/default", "-n", namespace)
         # A controller fills in the limited user's role.
         self.kubectl("wait", "--for=jsonpath={.rules[0].verbs[0]}", "clusterrole/edit")
+        if bed.site:  # It is never taken off, since it ends with the pool.
+            sites.PROFILES[bed.site](self, ExitStack())
+
+    @contextmanager
+    def site(self, name: str) -> Iterator[None]:
+        """Follow a site profile for the length of a `with` block."""
+        with ExitStack() as undo:
+            sites.PROFILES[name](self, undo)
+            yield
 
     def kubectl(self, *arguments: str, input: str | None = None) -> str:
         """Run kubectl as the admin, and give its output. A failure raises."""
         return self.bed.admin([self._programs / "kubectl", self._as_admin, *arguments], input)
+
+    def tries(self, *arguments: str) -> str:
+        """As `kubectl`, but a failure gives nothing."""
+        done = self.bed.run([self._programs / "kubectl", self._as_admin, *arguments], root=True)
+        return "" if done.returncode else done.stdout
+
+    def offer_gpus(self, resource: str) -> None:
+        """Have the device plugin offer the cards as this resource, or with "" not at all."""
+        if self.bed.bare:
+            return
+        self.switch.write_text(resource)
+        wanted = {resource: len(CARDS)} if resource else {}
+        self.bed.wait_for("the node to show its GPUs", lambda: self._offered_gpus() == wanted)
+
+    @property
+    def admin_env(self) -> dict[str, str]:
+        return {"KUBECONFIG": f"{self.folder}/admin.conf"}
+
+    def stand_in(self, name: str, *arguments: str | Path) -> subprocess.Popen[str]:
+        """Start one of this folder's programs on the node, with the admin's rights."""
+        command = ["/usr/bin/python3", "-BEs", HERE / f"{name}.py", *arguments]
+        return self.bed.daemon(name.replace("_", "-"), command, self.admin_env, host=NODE)
 
     def add_image(self, name: str, like: str = image.NAME) -> None:
         """Give an image on the node a further name, in full: `docker.io/library/python:3`."""
@@ -75,14 +112,14 @@ class Kubernetes(Pool):
         return self.bed.daemon(name, [self._programs / name, *options], host=NODE)
 
     def _write_json(self, name: str, content: object) -> Path:
-        self.bed.write(self._folder / name, json.dumps(content))
-        return self._folder / name
+        self.bed.write(self.folder / name, json.dumps(content))
+        return self.folder / name
 
     def _write_credentials(self) -> None:
         """One key pair serves the API, signs service accounts' tokens and opens the kubelet."""
         self.bed.admin(f"""
             openssl req -x509 -newkey rsa:2048 -nodes -days 30 -subj /O=system:masters/CN=cluster \
-                -addext subjectAltName=IP:{ADDRESS} -keyout {self._key} -out {self._certificate}
+                -addext subjectAltName=IP:{ADDRESS} -keyout {self.key} -out {self.certificate}
         """)
         users = {
             "admin": ("system:masters", "default"),
@@ -93,9 +130,9 @@ class Kubernetes(Pool):
         for user, (group, namespace) in users.items():
             token = secrets.token_hex(16)
             rows.append(f"{token},{user},{user},{group}\n")
-            self._write_json(f"{user}.conf", config.kubeconfig(self._certificate, token, namespace))
-        self.bed.write(self._folder / "tokens.csv", "".join(rows), 0o600)
-        self._as_admin = f"--kubeconfig={self._folder}/admin.conf"
+            self._write_json(f"{user}.conf", config.kubeconfig(self.certificate, token, namespace))
+        self.bed.write(self.folder / "tokens.csv", "".join(rows), 0o600)
+        self._as_admin = f"--kubeconfig={self.folder}/admin.conf"
 
     def _start_api_server(self) -> None:
         self._api_server = self._daemon(
@@ -103,16 +140,17 @@ class Kubernetes(Pool):
             f"--etcd-servers={ETCD}",
             "--watch-cache=false",  # the cache needs progress reports, which etcd 3.4 lacks
             f"--advertise-address={ADDRESS}",
-            f"--tls-cert-file={self._certificate}",
-            f"--tls-private-key-file={self._key}",
-            f"--token-auth-file={self._folder}/tokens.csv",
+            f"--tls-cert-file={self.certificate}",
+            f"--tls-private-key-file={self.key}",
+            f"--token-auth-file={self.folder}/tokens.csv",
+            f"--client-ca-file={self.certificate}",
             "--authorization-mode=RBAC",
-            f"--service-account-key-file={self._key}",
-            f"--service-account-signing-key-file={self._key}",
+            f"--service-account-key-file={self.key}",
+            f"--service-account-signing-key-file={self.key}",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-cluster-ip-range=10.96.0.0/24",
-            f"--kubelet-client-certificate={self._certificate}",
-            f"--kubelet-client-key={self._key}",
+            f"--kubelet-client-certificate={self.certificate}",
+            f"--kubelet-client-key={self.key}",
             "--kubelet-preferred-address-types=InternalIP",
         )
 
@@ -122,15 +160,15 @@ class Kubernetes(Pool):
         self._daemon(
             "kube-controller-manager",
             *alone,
-            f"--service-account-private-key-file={self._key}",
-            f"--root-ca-file={self._certificate}",
+            f"--service-account-private-key-file={self.key}",
+            f"--root-ca-file={self.certificate}",
             "--enable-hostpath-provisioner",
             "--kube-api-qps=200",
             "--node-monitor-period=1s",
         )
 
     def _start_containerd(self, description: str) -> None:
-        bed, folder = self.bed, self._folder
+        bed, folder = self.bed, self.folder
         driver.write(folder / "cards", description)
         script = f"""#!/bin/sh
             case " $* " in *" create "*)
@@ -149,18 +187,18 @@ class Kubernetes(Pool):
         archive.unlink()
 
     def _start_kubelet(self) -> None:
-        bed, folder = self.bed, self._folder
+        bed, folder = self.bed, self.folder
         script = ["mkdir -p /var/lib/kubelet /run/sysctl; cd /run/sysctl"]
         script += [f"mount --bind {make_folder(folder / 'kubelet')} /var/lib/kubelet"]
         for name, value in config.WANTED_SYSCTLS.items():  # The kubelet reads plain files instead.
             copy = Path(name).name
             script += [f"echo {value} >{copy}; mount --bind {copy} /proc/sys/{name}"]
         bed.admin("\n".join(script), host=NODE)
-        labels = {} if bed.bare else config.gpu_labels(driver.describe(NODE, CARDS), len(CARDS))
+        labels = self.gpu_labels
         self._daemon(
             "kubelet",
             self._as_admin,
-            f"--config={self._write_json('kubelet.json', config.kubelet(self._certificate))}",
+            f"--config={self._write_json('kubelet.json', config.kubelet(self.certificate))}",
             f"--node-ip={ADDRESS}",
             f"--node-labels={','.join(f'{name}={value}' for name, value in labels.items())}",
         )
@@ -169,31 +207,35 @@ class Kubernetes(Pool):
         devices = driver.uuids(NODE, len(CARDS))
         if self.bed.fault == "shared-gpu":
             devices = [f"{devices[0]}::{share}" for share in range(len(CARDS))]
-        socket = self._folder / "kubelet/device-plugins/kubelet.sock"
+        socket = self.folder / "kubelet/device-plugins/kubelet.sock"
         self.bed.wait_for("the kubelet", socket.exists)  # At its start it deletes plugins' sockets.
-        plugin = ["/usr/bin/python3", "-I", str(HERE / "device_plugin.py"), *devices]
-        self.bed.daemon("device-plugin", plugin, host=NODE)
+        self.switch.write_text(GPU)
+        self.stand_in("device_plugin", self.switch, *devices)
 
     def _equip_user(self) -> None:
         bed = self.bed
-        commands = make_folder(self._folder / "bin")
+        commands = make_folder(self.folder / "bin")
         (commands / "kubectl").symlink_to(self._programs / "kubectl")
         bed.add_to_path(commands)
         users = {"KUBECONFIG": bed.user, "TEST_LIMITED_KUBECONFIG": config.LIMITED_USER}
         for variable, user in users.items():
             path = make_folder(bed.home / ".kube") / ("config" if user == bed.user else user)
-            shutil.copy(self._folder / f"{user}.conf", path)
+            shutil.copy(self.folder / f"{user}.conf", path)
             bed.env[variable] = str(path)
         bed.env["TEST_IMAGE"] = image.NAME
         bed.admin(f"ip route add {config.POD_NETWORK} via {ADDRESS}")
 
     def _get(self, path: str) -> str:
         """The API server's answer, or nothing."""
-        command = [f"{self._programs}/kubectl", self._as_admin, "get", f"--raw={path}"]
-        return self.bed.run(command, root=True).stdout
+        return self.tries("get", f"--raw={path}")
 
     def _api_server_is_ready(self) -> bool:
         return self._get("/readyz") == "ok"
+
+    def _offered_gpus(self) -> dict[str, int]:
+        capacity = json.loads(self._get(f"/api/v1/nodes/{NODE}"))["status"]["capacity"]
+        counts = {name: count for name, count in capacity.items() if name.startswith("nvidia.com/")}
+        return {name: int(count) for name, count in counts.items() if count != "0"}
 
     def _node_is_ready(self) -> bool:
         if not (answer := self._get(f"/api/v1/nodes/{NODE}")):

@@ -6,6 +6,8 @@ from testbed.bed import NETWORK
 from testbed.pools.kubernetes.images import PAUSE
 
 NODE = "gpu1"
+CARDS = ["A100-40GB"] * 2
+GPU = "nvidia.com/gpu"
 ADDRESS = f"{NETWORK}.2"
 POD_NETWORK = "10.244.0.0/24"
 LIMITED_USER = "student"
@@ -96,7 +98,7 @@ def kubelet(certificate: Path) -> dict[str, object]:
         "imageGCHighThresholdPercent": 100,
         "enforceNodeAllocatable": [],
         "resolvConf": "",
-        "nodeStatusUpdateFrequency": "2s",  # or the GPUs are advertised ten seconds late
+        "nodeStatusUpdateFrequency": "1s",  # or the GPUs are advertised ten seconds late
     }
 
 

@@ -1,20 +1,21 @@
-"""A stand-in for NVIDIA's device plugin: `device_plugin.py DEVICE...`, under Debian's python3.
+"""A stand-in for NVIDIA's device plugin: `device_plugin.py SWITCH DEVICE...`.
 
-Like the real one it advertises `nvidia.com/gpu` and answers Allocate with NVIDIA_VISIBLE_DEVICES,
-which the container runtime acts on. The protocol's few messages hold nothing but strings and other
-messages, so they are encoded here and need no generated code. A device is a card's UUID, or
-`UUID::N` for one share of a time-sliced card.
+It advertises the devices as the resource that the file SWITCH names at the time, if any. Like the
+real one it answers Allocate with NVIDIA_VISIBLE_DEVICES, which the container runtime acts on. The
+protocol's few messages hold nothing but strings and other messages, so they are encoded here and
+need no generated code. A device is a card's UUID, or `UUID::N` for one share of a time-sliced card.
 """
 
 import sys
-import threading
+import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import grpc  # type: ignore[import-untyped]
 
 FOLDER = "/var/lib/kubelet/device-plugins"
-SOCKET = "nvidia-gpu.sock"
+PAUSE_S = 0.2
 
 
 def field(number: int, value: bytes | str) -> bytes:
@@ -49,11 +50,18 @@ def allocate(request: bytes, _context: object) -> bytes:
     return b"".join(answers)
 
 
-def serve(devices: list[str]) -> None:
-    def list_and_watch(_request: bytes, _context: object) -> Iterator[bytes]:
-        yield b"".join(field(1, field(1, device) + field(2, "Healthy")) for device in devices)
-        threading.Event().wait()  # the kubelet takes the end of this stream for a dead plugin
+def serve(resource: str, switch: Path, devices: list[str]) -> object:
+    """Start a server for one resource, and register it."""
 
+    def list_and_watch(_request: bytes, _context: object) -> Iterator[bytes]:
+        told = None
+        while True:  # the kubelet takes the end of this stream for a dead plugin
+            if told != (listed := devices if switch.read_text() == resource else []):
+                told = listed
+                yield b"".join(field(1, field(1, each) + field(2, "Healthy")) for each in listed)
+            time.sleep(PAUSE_S)
+
+    socket = f"{resource.replace('/', '-')}.sock"
     methods = {
         "GetDevicePluginOptions": grpc.unary_unary_rpc_method_handler(lambda *_: b""),
         "ListAndWatch": grpc.unary_stream_rpc_method_handler(list_and_watch),
@@ -61,13 +69,17 @@ def serve(devices: list[str]) -> None:
     }
     service = grpc.method_handlers_generic_handler("v1beta1.DevicePlugin", methods)
     server = grpc.server(ThreadPoolExecutor(4), [service])
-    server.add_insecure_port(f"unix://{FOLDER}/{SOCKET}")
+    server.add_insecure_port(f"unix://{FOLDER}/{socket}")
     server.start()
     with grpc.insecure_channel(f"unix://{FOLDER}/kubelet.sock") as kubelet:
-        registration = field(1, "v1beta1") + field(2, SOCKET) + field(3, "nvidia.com/gpu")
+        registration = field(1, "v1beta1") + field(2, socket) + field(3, resource)
         kubelet.unary_unary("/v1beta1.Registration/Register")(registration, wait_for_ready=True)
-    server.wait_for_termination()
+    return server
 
 
 if __name__ == "__main__":
-    serve(sys.argv[1:])
+    servers: dict[str, object] = {}
+    while True:
+        if (named := Path(sys.argv[1]).read_text()) and named not in servers:
+            servers[named] = serve(named, Path(sys.argv[1]), sys.argv[2:])
+        time.sleep(PAUSE_S)

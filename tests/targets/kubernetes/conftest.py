@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import contextmanager
 
 import pytest
 
@@ -17,7 +18,7 @@ class Space:
 
     def name_as_target(self, user, *flags):
         place = ["--scheduler", "kubernetes", "--namespace", self.name]
-        user.gpulane("targets", "add", "k8s", "--replace", *place, *flags)
+        user.gpulane("targets", "add", "k8s", "--replace", "--no-trial", *place, *flags)
 
     def create(self, version, kind, name, **fields):
         manifest = {"apiVersion": version, "kind": kind, "metadata": {"name": name}, **fields}
@@ -71,16 +72,29 @@ class Space:
         return self.kubectl("get", kinds, "-o=name").split()
 
 
-@pytest.fixture
-def space(bed, user):
-    """Makes the user's default target a fresh namespace."""
+@contextmanager
+def fresh_space(bed):
     space = Space(bed, f"test-{os.urandom(3).hex()}")
     space.kubectl("create", "namespace", space.name)
-    space.name_as_target(user)
-    user.env["GPULANE_TARGET"] = "k8s"
     space.kubectl("wait", "--for=create", "serviceaccount/default")
     yield space
     space.kubectl("delete", "deployments,jobs,pods", "--all", "--grace-period=1", "--wait=false")
+
+
+@pytest.fixture
+def space(bed, user):
+    """Makes the user's default target a fresh namespace."""
+    with fresh_space(bed) as space:
+        space.name_as_target(user)
+        user.env["GPULANE_TARGET"] = "k8s"
+        yield space
+
+
+@pytest.fixture
+def plain(bed):
+    """A second namespace, for what is sent with kubectl."""
+    with fresh_space(bed) as space:
+        yield space
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gpulane.schedulers.descriptor import Scheduler, TargetSpec
 from gpulane.schedulers.kubernetes import kubeconfig
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
-from gpulane.targets.support import DISK_NOT_RESERVED, Support, honoured
+from gpulane.targets.support import Support, honoured
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
@@ -15,12 +15,11 @@ if TYPE_CHECKING:
     from gpulane.formats.contract import Format
     from gpulane.schedulers.kubernetes.jobs.target import KubernetesTarget
 
-_BY_LABELS = Support("yes", "by the labels of NVIDIA's GPU feature discovery")
+_BY_LABELS = Support("yes", "by the nodes' labels or a claim, and checked on the node")
 
 _SUPPORTS = {
     **honoured("gpus.count"),
-    **honoured("cpus", "memory", "time", "grace", "image"),
-    "disk": DISK_NOT_RESERVED,
+    **honoured("cpus", "memory", "disk", "time", "grace", "image"),
     **honoured("inputs", "data", "outputs", "discard", "pass_env"),
     **honoured("array", "max_parallel", "pack", "retries", "hosts"),
     **dict.fromkeys(("gpus.model", "gpus.memory", "gpus.capability", "gpus.cuda"), _BY_LABELS),

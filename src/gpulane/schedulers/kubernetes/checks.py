@@ -14,6 +14,7 @@ from gpulane.diagnosis.node import TOOLKIT_SETTINGS, Node
 from gpulane.diagnosis.report import Check
 from gpulane.diagnosis.survey import Survey
 from gpulane.gpu.symptoms import Symptom
+from gpulane.schedulers.kubernetes.placement import is_gpu_resource
 
 _TRUSTS_VARIABLE = "accept-nvidia-visible-devices-envvar-when-unprivileged"
 _IGNORE_VARIABLE = (
@@ -63,11 +64,7 @@ def _check_node(node: Node, survey: Survey) -> list[Check]:
 def _against(described: dict[str, Any], survey: Survey) -> Iterator[Check]:
     """Judge a Node object's allocatable GPUs and its taints."""
     allocatable = described["status"].get("allocatable", {})
-    offered = sum(
-        int(count)
-        for name, count in allocatable.items()
-        if name.startswith(("nvidia.com/gpu", "nvidia.com/mig-"))
-    )
+    offered = sum(int(count) for name, count in allocatable.items() if is_gpu_resource(name))
     replicas = described["metadata"].get("labels", {}).get("nvidia.com/gpu.replicas", "")
     shares = max(1, int(replicas)) if replicas.isdecimal() else 1
     advice = "Restart the device plugin, and read its log." if offered else _NO_PLUGIN

@@ -1,7 +1,7 @@
 """Talk to an API server in plain manifests, with its failures as gpulane's errors.
 
-lightkube supplies the credentials and the HTTP client. Its typed models stay unused: they are slow
-to load, and drop the fields that they don't know. It is imported on use, as it is an extra.
+lightkube supplies stored credentials and the HTTP client. Its typed models stay unused: they are
+slow to load, and drop the fields that they don't know. It is imported on use, as it is an extra.
 
 The debug log names each request and sums up its reply. It shows no header and no whole object, so
 no credential, Secret or variable's value can reach it.
@@ -9,10 +9,11 @@ no credential, Secret or variable's value can reach it.
 
 from __future__ import annotations
 
+import base64
 import logging
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -27,9 +28,16 @@ from gpulane.transport.log import for_log
 if TYPE_CHECKING:
     import httpx2
 
+    from gpulane.schedulers.kubernetes.login import Credential
+
 Manifest = dict[str, Any]
 
 _GROUPS = {"jobs": "apis/batch/v1", "deployments": "apis/apps/v1", "replicasets": "apis/apps/v1"}
+# The resources of groups whose version differs between clusters.
+_OPTIONAL_GROUPS = {
+    **dict.fromkeys(("resourceclaims", "resourceclaimtemplates"), "resource.k8s.io"),
+    **dict.fromkeys(("workloads", "localqueues"), "kueue.x-k8s.io"),
+}
 _LOG = logging.getLogger(__name__)
 _PAGE = 500
 _LOGGED_ITEMS = 20
@@ -74,7 +82,8 @@ class ApiServer:
     def __init__(self, address: Address) -> None:
         require_extra("lightkube", "kubernetes")
         paths = kubeconfig.search_path(address.kubeconfig)
-        self._config = kubeconfig.load(paths, address.context)
+        self._config, self._plugin = kubeconfig.load(paths, address.context)
+        self._clients: dict[str | None, httpx2.Client] = {}  # by a plug-in's certificate
         self.server: str = self._config.cluster.server
         self.namespace: str = address.namespace or self._config.namespace
         if address.server not in (None, self.server):
@@ -92,12 +101,23 @@ class ApiServer:
 
     def close(self) -> None:
         """End the open connections. A later request makes a new one."""
-        if http := vars(self).pop("_http", None):
-            http.close()
+        while self._clients:
+            self._clients.popitem()[1].close()
+
+    @cached_property
+    def groups(self) -> dict[str, str]:
+        """The API groups that the server has, each with its preferred version as in batch/v1."""
+        with suppress(Rejected):
+            listed = self.call("GET", "/apis").get("groups") or ()
+            return {each["name"]: each["preferredVersion"]["groupVersion"] for each in listed}
+        return {}
 
     def path(self, resource: str, name: str = "", part: str = "") -> str:
         """Where this namespace keeps a common resource such as "pods", or one of them."""
-        base = f"/{_GROUPS.get(resource, 'api/v1')}/namespaces/{_segment(self.namespace)}"
+        api = _GROUPS.get(resource, "api/v1")
+        if group := _OPTIONAL_GROUPS.get(resource):
+            api = f"apis/{self.groups.get(group, f'{group}/v1')}"
+        base = f"/{api}/namespaces/{_segment(self.namespace)}"
         return "/".join(filter(None, [base, resource, name and _segment(name), part]))
 
     def path_of(self, manifest: Manifest) -> str:
@@ -125,6 +145,12 @@ class ApiServer:
         """All objects of the list at this path."""
         return self.listing(path, **query)[0]
 
+    def visible(self, resource: str, **query: str) -> list[Manifest]:
+        """This namespace's objects of one kind, or none for a user who may not list them."""
+        with suppress(Rejected):
+            return self.items(self.path(resource), **query)
+        return []
+
     def listing(self, path: str, **query: str) -> tuple[list[Manifest], str]:
         """All objects of a list, and the version from which to watch them."""
         items: list[Manifest] = []
@@ -137,6 +163,14 @@ class ApiServer:
 
     def create(self, path: str, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
         return self.call("POST", path, manifest, **_writing(dry_run))
+
+    def objection(self, resource: str, manifest: Manifest) -> Rejected | None:
+        """Why the server would refuse to create this object, if it would. Nothing is created."""
+        try:
+            self.create(self.path(resource), manifest, dry_run=True)
+        except Rejected as error:
+            return error
+        return None
 
     def apply(self, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
         """Create the object or bring it up to date, as `kubectl apply --server-side` does."""
@@ -193,7 +227,7 @@ class ApiServer:
 
         title = _title(method, path, request.get("params", {}))
         try:
-            with self._http.stream(method, path, **request) as response:
+            with self._response(method, path, request) as response:
                 _LOG.debug("%s: %d %s", title, response.status_code, response.reason_phrase)
                 if response.status_code >= 300:
                     failure = self._failure(response)
@@ -212,17 +246,44 @@ class ApiServer:
         detail = str(cause) or type(cause).__name__
         return Unreachable(f"Kubernetes at {self.server} doesn't answer: {detail}")
 
-    @cached_property
-    def _http(self) -> httpx2.Client:
+    @contextmanager
+    def _response(
+        self, method: str, path: str, request: dict[str, Any]
+    ) -> Iterator[httpx2.Response]:
+        """Send one request. If a plug-in's credential is refused, it goes again with a new one."""
+        credential = None
+        for is_last in (not self._plugin, True):
+            credential = self._plugin.credential(credential) if self._plugin else None
+            if credential and credential.token:
+                bearer = {"Authorization": f"Bearer {credential.token}"}
+                request = request | {"headers": request.get("headers", {}) | bearer}
+            with self._http(credential).stream(method, path, **request) as response:
+                if is_last or response.status_code != 401:
+                    yield response
+                    return
+
+    def _http(self, credential: Credential | None) -> httpx2.Client:
+        """The client that shows the kubeconfig's certificate, or else this credential's."""
         import httpx2
         from lightkube.config import client_adapter, models
 
+        certificate = credential.client_certificate_data if credential else None
+        if client := self._clients.get(certificate):
+            return client
+        user = msgspec.structs.replace(self._config.user or models.User(), exec=None)
+        if credential and certificate:
+            pems = certificate, credential.client_key_data or ""
+            encoded = [base64.b64encode(pem.encode()).decode() for pem in pems]
+            user = models.User(client_cert_data=encoded[0], client_key_data=encoded[1])
         timeout = httpx2.Timeout(_TIMEOUT_S, connect=_CONNECT_TIMEOUT_S)
-        config = self._config._replace(user=self._config.user or models.User())
         try:
-            return client_adapter.Client(config, client_adapter.ConnectionParams(timeout=timeout))
+            client = client_adapter.Client(
+                self._config._replace(user=user), client_adapter.ConnectionParams(timeout=timeout)
+            )
         except (OSError, ValueError) as error:
-            raise Unreachable(f"the kubeconfig's certificates can't be used: {error}") from error
+            source = "login plug-in" if certificate else "kubeconfig"
+            raise Unreachable(f"the {source}'s certificates can't be used: {error}") from error
+        return self._clients.setdefault(certificate, client)
 
     def _failure(self, response: httpx2.Response) -> GpulaneError:
         """The error for a response that is no success."""

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+import base64
 import os
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, cast
 
 from gpulane.errors import BadInput, Unreachable, did_you_mean
 
 if TYPE_CHECKING:
     from lightkube import SingleConfig
+
+    from gpulane.schedulers.kubernetes.login import Plugin
 
 _DEFAULT = "~/.kube/config"
 _SERVICE_ACCOUNT = "/var/run/secrets/kubernetes.io/serviceaccount/token"
@@ -28,30 +32,52 @@ def is_configured() -> bool:
     return any(map(os.path.isfile, search_path().split(os.pathsep))) or _is_in_a_pod()
 
 
-def load(paths: str, context: str | None) -> SingleConfig:
-    """The cluster and credentials of a context, or of the current one."""
+def load(paths: str, context: str | None) -> tuple[SingleConfig, Plugin | None]:
+    """The cluster and user of a context or of the current one, and the plug-in that logs in."""
     from lightkube import KubeConfig
 
     files = [path for path in paths.split(os.pathsep) if os.path.isfile(path)]
     if not files and paths == search_path(_DEFAULT) and _is_in_a_pod():
-        return cast("SingleConfig", KubeConfig.from_service_account().get())
+        return cast("SingleConfig", KubeConfig.from_service_account().get()), None
     if not files:
         raise Unreachable(
             f"there is no kubeconfig at {paths}",
             fix="Set KUBECONFIG, or name a target with --kubeconfig.",
         )
     try:
-        config = KubeConfig.from_dict(_merged(files))
+        merged = _merged(files)
+        config = KubeConfig.from_dict(merged)
         if (name := context or config.current_context) not in config.contexts:
             problem = f"there is no context '{name}'" if name else "no context is current"
             raise BadInput(problem, where=paths, fix=did_you_mean(name or "", [*config.contexts]))
-        return cast("SingleConfig", config.get(name))
+        return cast("SingleConfig", config.get(name)), _plugin(merged, name)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise BadInput(
             f"this kubeconfig is incomplete: {error}",
             where=paths,
             fix="Check it with 'kubectl config view'.",
         ) from error
+
+
+def _plugin(merged: dict[str, Any], context: str) -> Plugin | None:
+    """The context's `exec` plug-in, unless its user has a token of their own."""
+    from gpulane.schedulers.kubernetes.login import Plugin
+
+    named = {
+        key: {e["name"]: e[key] for e in merged[section]} for section, key in _SECTIONS.items()
+    }
+    chosen = named["context"][context]
+    user = named["user"].get(chosen.get("user"), {})
+    if not user.get("exec") or user.get("token") or user.get("tokenFile"):
+        return None
+    cluster = dict(named["cluster"][chosen["cluster"]])
+    if path := cluster.pop("certificate-authority", None):
+        with suppress(OSError), open(path, "rb") as file:
+            cluster["certificate-authority-data"] = base64.b64encode(file.read()).decode()
+    for each in cluster.pop("extensions", None) or ():
+        if each["name"] == "client.authentication.k8s.io/exec":
+            cluster["config"] = each["extension"]
+    return Plugin(user["exec"], cluster)
 
 
 def _is_in_a_pod() -> bool:
@@ -69,9 +95,8 @@ def _merged(files: list[str]) -> dict[str, Any]:
                 settings = entry[key]
                 for field in filter(settings.get, _FILE_FIELDS):
                     settings[field] = os.path.join(os.path.dirname(path), settings[field])
-                if plugin := settings.get("exec"):
-                    # lightkube refuses v1, whose answer has the same form.
-                    plugin["apiVersion"] = "client.authentication.k8s.io/v1beta1"
+                if (plugin := settings.get("exec")) and "/" in plugin["command"]:
+                    plugin["command"] = os.path.join(os.path.dirname(path), plugin["command"])
                 merged[section].append(entry)
     return merged
 

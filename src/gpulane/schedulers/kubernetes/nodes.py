@@ -1,23 +1,48 @@
-"""A cluster's nodes as hosts with GPUs."""
+"""What a cluster's nodes offer through device plugins, as hosts with GPUs."""
 
 from __future__ import annotations
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulane.config.value import Value
 from gpulane.gpu.card import Gpu, Host
-from gpulane.schedulers.kubernetes import placement
+from gpulane.gpu.catalogue import from_label, identify
+from gpulane.schedulers.kubernetes import card_labels, placement
 from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest, Rejected
 from gpulane.schedulers.kubernetes.format.values import quantity
-from gpulane.targets.capacity import with_state
 
 NODES = "/api/v1/nodes"
 UNLABELLED = "unlabelled GPU"
-_UNFINISHED = "status.phase!=Succeeded,status.phase!=Failed"
+# The taints that Kubernetes, autoscalers and agents put on a node for a while, and an admin's own.
+_PASSING_TAINT = re.compile(
+    r"^node\.(cloudprovider\.)?kubernetes\.io/|^node\.cluster\.x-k8s\.io/|^karpenter\.sh/|"
+    r"cluster-?autoscaler|not-?ready|start-?up|uninitiali[sz]ed|unhealthy|maintenance|drain|reboot|"
+    r"upgrad|terminat|shutdown",
+    re.IGNORECASE,
+)
 
-Holders = dict[tuple[str, str], list[str]]  # by node and resource, a Pod for each GPU that is taken
+
+class Offer(Struct, frozen=True, kw_only=True):
+    """The GPUs that one node offers under one name, whether or not they are free or sound."""
+
+    resource: str  # an extended resource, or with no slash in it a device class
+    host: Host
+    labels: Mapping[str, str] = {}  # the node's
+
+    @property
+    def is_named(self) -> bool:
+        """Whether anything says which card it is."""
+        return self.host.gpus[0].name != UNLABELLED
+
+    @property
+    def discovered(self) -> str | None:
+        """The start of the labels that NVIDIA's feature discovery has given these GPUs, if any."""
+        return _discovered(self.labels, self.resource)
 
 
 def visible_nodes(cluster: ApiServer) -> list[Manifest] | None:
@@ -28,84 +53,121 @@ def visible_nodes(cluster: ApiServer) -> list[Manifest] | None:
         return None
 
 
-def hosts_with_holders(cluster: ApiServer) -> list[Host]:
-    """The nodes with their GPUs, and the Pods that hold those as far as the user may see."""
-    nodes = cluster.items(NODES)
-    try:
-        pods, sees_all = cluster.items("/api/v1/pods", fieldSelector=_UNFINISHED), True
-    except Rejected:
-        pods, sees_all = cluster.items(cluster.path("pods"), fieldSelector=_UNFINISHED), False
-    holders: Holders = defaultdict(list)
-    for pod in pods:
-        name = f"{pod['metadata']['namespace']}/{pod['metadata']['name']}"
-        for container in pod["spec"]["containers"]:
-            for resource, count in placement.gpus_of(container).items():
-                holders[pod["spec"].get("nodeName", ""), resource] += [name] * count
-    return [_host(node, holders, sees_all) for node in nodes]
-
-
-def as_hosts(nodes: Sequence[Manifest], resource: str) -> list[Host]:
-    """The nodes with their GPUs of one resource, whoever holds them."""
-    return [_host(node, {}, False, resource) for node in nodes]
-
-
 def amount(text: object) -> Fraction:
     """A quantity such as 500m or 16Gi, as a number."""
     return quantity(Value(str(text), "Kubernetes"))
 
 
-def _host(node: Manifest, holders: Holders, sees_all: bool, only: str | None = None) -> Host:
-    """A node as a host. `only` leaves out its GPUs of other resources."""
-    labels, allocatable = node["metadata"].get("labels", {}), node["status"].get("allocatable", {})
-    resources = filter(placement.is_gpu_resource, [only] if only else sorted(allocatable))
+def labels_of(node: Manifest) -> dict[str, str]:
+    labels: dict[str, str] = node["metadata"].get("labels") or {}
+    return labels
+
+
+def count_of(node: Manifest, resource: str, *sections: str) -> int:
+    """The most of a resource that the node shows in these sections of its status, or in either."""
+    shown = (node["status"].get(name, {}) for name in sections or ("capacity", "allocatable"))
+    return max(int(amount(each.get(resource, 0))) for each in shown)
+
+
+def bare_host(node: Manifest) -> Host:
+    """A node as a host, without its GPUs."""
+    labels, allocatable = labels_of(node), node["status"].get("allocatable", {})
     driver = _version(labels, "nvidia.com/cuda.driver", "major", "minor", "rev")
     cuda = (_version(labels, label, "major", "minor") for label in placement.CUDA_LABELS)
     return Host(
         host=node["metadata"]["name"],
         driver=labels.get("nvidia.com/cuda.driver-version.full") or driver,
         cuda=next(filter(None, cuda), None),
-        gpus=tuple(gpu for name in resources for gpu in _gpus(node, name, holders, sees_all)),
         cpus=int(amount(allocatable["cpu"])) if "cpu" in allocatable else None,
         memory_mib=int(amount(allocatable["memory"])) >> 20 if "memory" in allocatable else None,
     )
 
 
-def _gpus(node: Manifest, resource: str, holders: Holders, sees_all: bool) -> Iterator[Gpu]:
-    """A node's GPUs of one resource. Kubernetes only counts them, so the taken ones come first."""
-    labels, status = node["metadata"].get("labels", {}), node["status"]
-    is_slice = resource.startswith(placement.MIG_PREFIX)
-    prefix = resource if is_slice else placement.GPU
-    unknown = resource.removeprefix(placement.MIG_PREFIX) if is_slice else UNLABELLED
-    healthy = int(amount(status.get("allocatable", {}).get(resource, 0)))
-    taken = holders.get((node["metadata"]["name"], resource), [])
-    for at in range(max(healthy, int(amount(status.get("capacity", {}).get(resource, 0))))):
-        fault = "the device plugin reports it as unhealthy" if at >= healthy else _fault(node)
-        holder = taken[at] if at < len(taken) else None
-        gpu = Gpu(
-            name=card_name(labels.get(f"{prefix}.product", unknown)),
-            memory_mib=card_memory(labels, prefix),
-            capability=_version(labels, placement.CAPABILITY_LABEL, "major", "minor"),
-        )
-        # A user who sees only some Pods can't know that a card is free.
-        yield with_state(gpu, holder, fault) if sees_all or holder or fault else gpu
+def offers(node: Manifest) -> Iterator[Offer]:
+    """The node's GPUs, for each resource under which it has some."""
+    labels, status = labels_of(node), node["status"]
+    if labels.get("nvidia.com/gpu.workload.config", "").startswith("vm-"):
+        return  # its cards are for virtual machines
+    names = sorted({*status.get("capacity", ()), *status.get("allocatable", ())})
+    names = [name for name in names if placement.is_gpu_resource(name) and count_of(node, name)]
+    # NVIDIA's network cards have resources too, under any name that an admin likes.
+    certain = [name for name in names if _is_surely_a_gpu(labels, name)]
+    for resource in certain or (names if has_card_labels(node) else ()):
+        gpus = (_card(labels, resource),) * count_of(node, resource)
+        yield Offer(resource=resource, host=replace(bare_host(node), gpus=gpus), labels=labels)
 
 
-def card_name(product: str) -> str:
-    """A card's name, from the product label of NVIDIA's GPU feature discovery."""
-    return product.removesuffix("-SHARED").replace("-", " ")
+def has_card_labels(node: Manifest) -> bool:
+    labels = labels_of(node)
+    return card_labels.PRODUCT in labels or card_labels.labelled_card(labels) is not None
 
 
-def card_memory(labels: dict[str, str], prefix: str = placement.GPU) -> int | None:
-    """A card's memory in MiB, from its node's labels."""
-    memory = labels.get(f"{prefix}.memory", "")
-    return int(memory) if memory.isdecimal() else None
-
-
-def _fault(node: Manifest) -> str | None:
+def fault(node: Manifest) -> str | None:
+    """Why none of the node's GPUs can be used now, if so."""
     ready = (each for each in node["status"].get("conditions", ()) if each["type"] == "Ready")
     return "its node is not ready" if any(each["status"] != "True" for each in ready) else None
 
 
-def _version(labels: dict[str, str], prefix: str, *parts: str) -> str | None:
+def barring_taints(node: Manifest, tolerations: Sequence[Manifest]) -> list[Manifest]:
+    """The node's taints that keep out a Pod with these tolerations."""
+    return [
+        taint
+        for taint in node.get("spec", {}).get("taints") or ()
+        if taint["effect"] != "PreferNoSchedule"
+        and not any(_tolerates(each, taint) for each in tolerations)
+    ]
+
+
+def is_passing(taint: str) -> bool:
+    """Whether a taint, by its key and value, marks a state that the node is expected to leave."""
+    return bool(_PASSING_TAINT.search(taint))
+
+
+def is_barred_for_good(node: Manifest, tolerations: Sequence[Manifest]) -> bool:
+    taints = barring_taints(node, tolerations)
+    return any(not is_passing(f"{each['key']}={each.get('value', '')}") for each in taints)
+
+
+def _tolerates(toleration: Manifest, taint: Manifest) -> bool:
+    if toleration.get("effect") not in (None, "", taint["effect"]):
+        return False
+    if toleration.get("key") not in (None, "", taint["key"]):
+        return False
+    is_any_value = toleration.get("operator") == "Exists"
+    return is_any_value or toleration.get("value", "") == taint.get("value", "")
+
+
+def _is_surely_a_gpu(labels: Mapping[str, str], resource: str) -> bool:
+    word = placement.resource_word(resource)
+    is_labelled = f"{resource.removesuffix(placement.SHARED)}.product" in labels
+    return is_labelled or "gpu" in word or identify(word) is not None
+
+
+def _discovered(labels: Mapping[str, str], resource: str) -> str | None:
+    own = resource.removesuffix(placement.SHARED)
+    starts = [own] if own.startswith(placement.MIG_PREFIX) else [own, placement.GPU]
+    return next((start for start in starts if f"{start}.product" in labels), None)
+
+
+def _card(labels: Mapping[str, str], resource: str) -> Gpu:
+    """The card behind a resource: by NVIDIA's labels, by others, or by the resource's name."""
+    word, start = placement.resource_word(resource), _discovered(labels, resource)
+    labelled = card_labels.labelled_card(labels)
+    if start:
+        memory = labels.get(f"{start}.memory", "")
+        name = card_labels.card_name(labels[f"{start}.product"])
+        gpu = Gpu(name=name, memory_mib=int(memory) if memory.isdecimal() else None)
+    elif resource.startswith(placement.MIG_PREFIX):
+        whole = card_labels.card_name(labels.get(card_labels.PRODUCT, ""))
+        gpu = Gpu(name=f"{whole or (labelled.gpu.name if labelled else '')} {word}".strip())
+    elif labelled:
+        gpu = labelled.gpu
+    else:
+        gpu = from_label(word) if identify(word) else Gpu(name=UNLABELLED)
+    capability = _version(labels, placement.CAPABILITY_LABEL, "major", "minor")
+    return replace(gpu, capability=capability or gpu.capability)
+
+
+def _version(labels: Mapping[str, str], prefix: str, *parts: str) -> str | None:
     """A version whose parts are in the labels PREFIX.PART."""
     return ".".join(filter(None, (labels.get(f"{prefix}.{part}") for part in parts))) or None

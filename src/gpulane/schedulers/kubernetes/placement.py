@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import reduce
 from itertools import product
 
 from gpulane.errors import Refused
@@ -13,6 +14,7 @@ from gpulane.schedulers.kubernetes.connection import Manifest
 
 GPU = "nvidia.com/gpu"
 MIG_PREFIX = "nvidia.com/mig-"
+SHARED = ".shared"  # ends the name of a time-sliced resource
 ARCHITECTURE = "kubernetes.io/arch"
 CAPABILITY_LABEL = "nvidia.com/gpu.compute"
 CUDA_LABELS = ("nvidia.com/cuda.runtime-version", "nvidia.com/cuda.runtime")  # new and old
@@ -23,13 +25,41 @@ _ARCHITECTURES = {
     **dict.fromkeys(("amd64", "x86_64"), "amd64"),
 }
 _ARCHITECTURE_WORD = re.compile(rf"(?<![a-z0-9])({'|'.join(_ARCHITECTURES)})(?![a-z0-9])")
+# NVIDIA's resources that count no cards: parts of one, and network devices.
+_NO_CARDS = re.compile(
+    r"gpu[-_.]?(mem|core)|priority|hostdev|rdma|roce|mlnx|sriov|infiniband|nvswitch|"
+    r"(^|[-_.])(ib|nic|vf|sf|bf|dpu|net)s?[0-9]*($|[-_.])"
+)
+_MIG_MODEL = re.compile(r"(?:.* )?((?:[0-9]c\.)?[0-9]g\.[0-9]+gb(?:[-+.][a-z.+]+)?)")
 _NO_GPUS = {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}
 
 Choice = list[Manifest]  # node selector terms, of which a node must meet one
 
 
 def is_gpu_resource(name: str) -> bool:
-    return name in (GPU, f"{GPU}.shared") or name.startswith(MIG_PREFIX)
+    """Whether a resource counts NVIDIA's GPUs. An admin may rename those, as in nvidia.com/a100."""
+    return name.startswith("nvidia.com/") and not _NO_CARDS.search(resource_word(name))
+
+
+def resource_word(name: str) -> str:
+    """What a resource's name says of its card: gpu, a100, or a MIG profile such as 1g.10gb+me."""
+    word = name.rpartition("/")[2].removesuffix(SHARED)
+    return word[4:].replace("gb.", "gb+", 1) if word.startswith("mig-") else word
+
+
+def mig_profile(request: GpuRequest) -> str | None:
+    """The MIG profile, such as 1g.10gb, if the one model that the request names is a slice."""
+    found = _MIG_MODEL.fullmatch(request.models[0]) if len(request.models) == 1 else None
+    return found[1] if found else None
+
+
+def mig_resource(profile: str) -> str:
+    return MIG_PREFIX + profile.replace("+", ".")
+
+
+def claims_of(container: Manifest) -> list[Manifest]:
+    """The claims for devices that the container uses."""
+    return (container.get("resources") or {}).get("claims") or []
 
 
 def gpus_of(container: Manifest) -> dict[str, int]:
@@ -51,19 +81,34 @@ def containers_of(spec: Manifest) -> list[Manifest]:
 def hide_gpus(container: Manifest) -> None:
     """Keep all GPUs from a container that asks for none. A CUDA image would otherwise get all."""
     variables = container.get("env") or []
-    if not gpus_of(container) and all(each.get("name") != _NO_GPUS["name"] for each in variables):
+    has_devices = gpus_of(container) or claims_of(container)
+    if not has_devices and all(each.get("name") != _NO_GPUS["name"] for each in variables):
         container["env"] = [*variables, dict(_NO_GPUS)]
 
 
-def place(spec: Manifest, nodes: Sequence[Manifest] | None, runtime_class: str | None) -> None:
+def tolerate(spec: Manifest, *taints: str) -> None:
+    """Let a Pod onto nodes with these taints, unless it has its own say on them."""
+    tolerations = spec["tolerations"] = spec.get("tolerations") or []
+    for key in taints:
+        if all(each.get("key") != key for each in tolerations):
+            tolerations.append({"key": key, "operator": "Exists", "effect": "NoSchedule"})
+
+
+def place(
+    spec: Manifest,
+    nodes: Sequence[Manifest] | None,
+    runtime_class: str | None,
+    *,
+    is_in_a_cloud: bool = False,
+) -> None:
     """Add to a Pod's spec what its GPUs and images need. `nodes` is None where they are unknown."""
-    if any(map(gpus_of, containers_of(spec))):
-        tolerations = spec["tolerations"] = spec.get("tolerations") or []
-        if all(each.get("key") != GPU for each in tolerations):
-            tolerations.append({"key": GPU, "operator": "Exists", "effect": "NoSchedule"})
+    if resources := [name for each in containers_of(spec) for name in gpus_of(each)]:
+        # By convention, the nodes that have a resource are tainted with its name.
+        tolerate(spec, GPU, *resources)
         if runtime_class:
             spec.setdefault("runtimeClassName", runtime_class)
-        require(spec, [label_test(ARCHITECTURE, "NotIn", "s390x")])
+        if not is_in_a_cloud:  # which has no such nodes, and may allow few kinds of affinity
+            require(spec, [label_test(ARCHITECTURE, "NotIn", "s390x")])
     for container in containers_of(spec):
         if architecture := image_architecture(str(container.get("image"))):
             _check_architecture(container, architecture, nodes)
@@ -105,6 +150,11 @@ def require(spec: Manifest, choice: Choice) -> None:
         holder = holder[key]
     earlier = holder.get("nodeSelectorTerms") or [{}]
     holder["nodeSelectorTerms"] = [_both(*pair) for pair in product(earlier, choice)]
+
+
+def all_of(choices: Sequence[Choice]) -> Choice:
+    """The choice of the nodes that meet each of these choices."""
+    return [reduce(_both, terms, {}) for terms in product(*choices)]
 
 
 def _both(first: Manifest, second: Manifest) -> Manifest:

@@ -30,6 +30,11 @@ class KubernetesSettings(TargetSettings, frozen=True, kw_only=True):
         str | None,
         Key(TEXT, "The RuntimeClass of Pods with GPUs, where NVIDIA's isn't the default"),
     ] = None
+    gpu_resource: Annotated[
+        str | None,
+        Key(TEXT, "The resource or device class by which to ask for GPUs (default: found out)"),
+    ] = None
+    queue: Annotated[str | None, Key(TEXT, "The LocalQueue of Kueue that jobs go to")] = None
     image: Annotated[
         str, Key(_image(_IMAGE), f"The image of a job that names none (default: {_IMAGE})")
     ] = _IMAGE

@@ -4,20 +4,25 @@ from __future__ import annotations
 
 import re
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from datetime import datetime
+from functools import cache, partial
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulane.job.reason import Reason, ReasonCode
-from gpulane.schedulers.kubernetes import placement
-from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest, Rejected
+from gpulane.schedulers.kubernetes import nodes, placement
+from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest
 from gpulane.schedulers.kubernetes.nodes import amount
+from gpulane.schedulers.kubernetes.survey import ClusterSurvey
 
 Events = Callable[[], Sequence[Manifest]]
 
 START_ERRORS = ("StartError", "ContainerCannotRun")  # of a container that never ran
 AUTOSCALER_PATIENCE_S = 30  # by then an autoscaler has said that it will add a node
+_FIRST_GPU_PATIENCE_S = 90  # where no node has a GPU, an autoscaler is likelier
 _USUAL_START_S = 10
 _PULL_ATTEMPTS, _SET_UP_ATTEMPTS = 3, 7  # each about half a minute
 _SET_UP_FAILURES = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox")
@@ -26,8 +31,12 @@ _NO_SUCH_IMAGE = re.compile(
     "no matching manifest|no such host",
     re.IGNORECASE,
 )
-_PASSING_NODE_STATES = re.compile("were unschedulable|node\\.kubernetes\\.io/|PersistentVolume")
-_SIGNS_OF_HOPE = re.compile("TriggeredScaleUp|Nominated|No preemption victims")
+# The scheduler says of these too that preemption can't help, though waiting can.
+_PASSING_STATES = re.compile(
+    "were unschedulable|PersistentVolume|pod affinity|allocate all claims|resourceclaim",
+    re.IGNORECASE,
+)
+_AUTOSCALERS_REASONS = ("TriggeredScaleUp", "NotTriggerScaleUp", "FailedScaleUp", "Nominated")
 _LASTING_REFUSALS = re.compile(
     "denied|violates PodSecurity|must specify|usage per|is invalid|RuntimeClass|PriorityClass|"
     "security context constraint"
@@ -50,13 +59,11 @@ class Trouble(Struct, frozen=True):
 def events_of(cluster: ApiServer, subject: Manifest) -> list[Manifest]:
     """An object's events, oldest first. A user who may not read them gets none."""
     selector = f"involvedObject.uid={subject['metadata']['uid']}"
-    try:
-        events = cluster.items(cluster.path("events"), fieldSelector=selector)
-    except Rejected:
-        return []
-    return sorted(
-        events, key=lambda event: event.get("lastTimestamp") or event.get("eventTime") or ""
-    )
+    return sorted(cluster.visible("events", fieldSelector=selector), key=time_of)
+
+
+def time_of(event: Manifest) -> str:
+    return event.get("lastTimestamp") or event.get("eventTime") or ""
 
 
 def seconds(timestamp: str | None) -> float | None:
@@ -75,20 +82,47 @@ def container_statuses(pod: Manifest) -> list[Manifest]:
     return [*status.get("initContainerStatuses", ()), *status.get("containerStatuses", ())]
 
 
-def of_pod(pod: Manifest, events: Events, *, may_grow: bool = False) -> Trouble | None:
+def of_pod_in(
+    cluster: ApiServer, pod: Manifest, *, may_grow: bool = False, is_patient: bool = False
+) -> Trouble | None:
+    """As `of_pod`, with what the cluster itself can tell."""
+    events, survey = cache(partial(events_of, cluster, pod)), partial(ClusterSurvey.recent, cluster)
+    return of_pod(pod, events, survey, may_grow=may_grow, is_patient=is_patient)
+
+
+def of_pod(
+    pod: Manifest,
+    events: Events,
+    survey: Callable[[], ClusterSurvey] = ClusterSurvey,
+    *,
+    may_grow: bool = False,
+    is_patient: bool = False,
+) -> Trouble | None:
     """Why a Pod's containers aren't running, if something holds them up.
 
-    With `may_grow`, a lack of fitting nodes is not permanent. `events` is called only if needed.
+    With `may_grow`, a lack of fitting nodes is not permanent. With `is_patient`, nothing is but an
+    image that doesn't exist. `events` and `survey` are called only if needed.
     """
     if unplaced := condition(pod, "PodScheduled", "False"):
-        return _unscheduled(pod, unplaced.get("message", ""), events, may_grow)
+        if unplaced.get("reason") == "SchedulingGated":
+            gates = " and ".join(each["name"] for each in pod["spec"].get("schedulingGates", ()))
+            return Trouble(f"its Pod waits at the gate {gates}", code=ReasonCode.QUEUED)
+        message = unplaced.get("message", "")
+        return _unscheduled(pod, message, events, survey, may_grow or is_patient)
+    found = None
     for status in container_statuses(pod):
-        waiting = status["state"].get("waiting")
-        if waiting and (found := _held(status, waiting, events)):
-            return found
-    if pod.get("status", {}).get("phase") == "Pending" and _age(pod) > _USUAL_START_S:
-        return _unprepared(events())
-    return None
+        if not found and (waiting := status["state"].get("waiting")):
+            found = _held(status, waiting, events)
+    if not found and pod.get("status", {}).get("phase") == "Pending" and _age(pod) > _USUAL_START_S:
+        found = _unprepared(events())
+    if found and is_patient and not _is_about_a_missing_image(found):
+        return replace(found, is_permanent=False)
+    return found
+
+
+def _is_about_a_missing_image(found: Trouble) -> bool:
+    is_missing = _NO_SUCH_IMAGE.search(found.cause) or "invalid reference" in found.cause
+    return "can't be pulled" in found.cause and bool(is_missing)
 
 
 def of_creation(message: str) -> Trouble:
@@ -106,7 +140,7 @@ def of_creation(message: str) -> Trouble:
         return Trouble(
             cause, "It starts when other Pods in the namespace end.", code=ReasonCode.LIMIT
         )
-    if "must specify" in message:
+    if "failed quota" in message and "must specify" in message:
         fix = "Give --cpus and --memory, and any further limit under 'native'."
         return Trouble(f"a quota refuses its Pod: {message}", fix, True, ReasonCode.LIMIT)
     if _LASTING_REFUSALS.search(message):
@@ -183,38 +217,100 @@ def _held(status: Manifest, waiting: Manifest, events: Events) -> Trouble | None
     return None
 
 
-def _unscheduled(pod: Manifest, message: str, events: Events, may_grow: bool) -> Trouble:
-    """Why the scheduler has given a Pod no node, from its message."""
+def _unscheduled(
+    pod: Manifest, message: str, events: Events, survey: Callable[[], ClusterSurvey], may_grow: bool
+) -> Trouble:
+    """Why the scheduler has given a Pod no node, from its message and any autoscaler's."""
     verdict, _, preemption = message.partition(" preemption: ")
-    verdict = verdict.replace("no new claims to deallocate,", "").strip(" .")
-    is_hopeless = bool(
-        re.fullmatch(r".*: \d+ Preemption is not helpful for scheduling\.*", preemption)
-    ) and not _PASSING_NODE_STATES.search(verdict)
-    cause, fix = _lack(pod, verdict, is_hopeless)
+    verdict = re.sub("no new claims to deallocate,|still not schedulable,", "", verdict).strip(" .")
+    is_hopeless = (
+        bool(re.fullmatch(r".*: \d+ Preemption is not helpful for scheduling\.*", preemption))
+        and not _PASSING_STATES.search(verdict)
+    ) or "no nodes available" in message
+    if not is_hopeless:
+        cause, fix = _lack(pod, verdict, is_hopeless=False)
+        return Trouble(f"{cause} ({verdict})", fix, code=ReasonCode.QUEUED)
+    if answer := _autoscalers_answer(events()):
+        return answer
+    if passing := _passing_state(pod, verdict, survey()):
+        fix = "It starts when that has passed."
+        return Trouble(f"{passing} ({verdict})", fix, code=ReasonCode.QUEUED)
+    cause, fix = _lack(pod, verdict, is_hopeless=True)
+    has_no_gpus = survey().nodes is not None and not survey().offers
+    is_first = has_no_gpus and placement.gpu_count(pod["spec"])
     is_permanent = (
-        is_hopeless
-        and not may_grow
-        and _age(pod) > AUTOSCALER_PATIENCE_S
-        and not any(
-            _SIGNS_OF_HOPE.search(f"{e.get('reason')} {e.get('message')}") for e in events()
-        )
+        _age(pod) > (_FIRST_GPU_PATIENCE_S if is_first else AUTOSCALER_PATIENCE_S)
+        and not (may_grow or survey().may_grow)
+        and not _has_unknown_taints(verdict, survey())
+        and not any("No preemption victims" in each.get("message", "") for each in events())
     )
     if is_permanent:
         fix += " With --force it waits for such a node."
-    code = ReasonCode.NO_HOST if is_hopeless else ReasonCode.QUEUED
-    return Trouble(f"{cause} ({verdict})", fix, is_permanent, code)
+    elif survey().may_grow:
+        fix = f"It starts if an autoscaler adds such a node. Otherwise: {fix}"
+    return Trouble(f"{cause} ({verdict})", fix, is_permanent, ReasonCode.NO_HOST)
 
 
-def _lack(pod: Manifest, verdict: str, is_hopeless: bool) -> tuple[str, str]:
+def _autoscalers_answer(events: Sequence[Manifest]) -> Trouble | None:
+    """An autoscaler's last word on a Pod. It tries again after a refusal, so none is final."""
+    for event in reversed(events):
+        source = event.get("reportingComponent") or event.get("source", {}).get("component") or ""
+        reason, said = event.get("reason"), event.get("message", "")
+        if reason in ("TriggeredScaleUp", "Nominated"):
+            return Trouble(
+                f"an autoscaler is adding a node for it: {said}", code=ReasonCode.STARTING
+            )
+        if reason in _AUTOSCALERS_REASONS or "karpenter" in source:
+            fix = "It starts if the autoscaler can add one later. Otherwise ask for other GPUs."
+            cause = f"no node fits it, and the autoscaler adds none yet: {said}"
+            return Trouble(cause, fix, code=ReasonCode.NO_HOST)
+    return None
+
+
+def _passing_state(pod: Manifest, verdict: str, survey: ClusterSurvey) -> str | None:
+    """A clause that says so, if a node that the scheduler turned down may take the Pod later.
+
+    The scheduler only counts such nodes. So its counts are compared with the nodes that are out for
+    good, which also shows a verdict that a node's return has outdated.
+    """
+    if any(map(nodes.is_passing, re.findall(r"untolerated taint \{(.*?)\}", verdict))):
+        return "a node has a taint for the time being"
+    if survey.nodes is None:
+        return None
+    tolerations = pod["spec"].get("tolerations") or ()
+    open_nodes = [each for each in survey.nodes if not nodes.is_barred_for_good(each, tolerations)]
+    tainted = sum(map(int, re.findall(r"(\d+) node\(s\) had untolerated taint", verdict)))
+    if tainted > len(survey.nodes) - len(open_nodes):
+        taints = (t["key"] for each in open_nodes for t in nodes.barring_taints(each, tolerations))
+        return f"a node has {next((f'the taint {key}' for key in taints), 'a taint')} for now"
+    asked: Counter[str] = Counter()
+    for container in pod["spec"].get("containers", ()):
+        asked.update(placement.gpus_of(container))
+    for count, resource in re.findall(r"(\d+) Insufficient ([\w./-]*\w)", verdict):
+        small = [each for each in open_nodes if nodes.count_of(each, resource) < asked[resource]]
+        if resource in asked and (int(count) > len(small) or survey.has_silent_gpus):
+            return "a node doesn't offer all its GPUs just now"
+    return None
+
+
+def _has_unknown_taints(verdict: str, survey: ClusterSurvey) -> bool:
+    """Whether nodes have taints that the scheduler doesn't name, and that the user can't see."""
+    return survey.nodes is None and "untolerated taint(s)" in verdict
+
+
+def _lack(pod: Manifest, verdict: str, *, is_hopeless: bool) -> tuple[str, str]:
     """What the nodes lack, and the fix.
 
     The scheduler names each node's first failing test. Resources are tested last, so a node that
     lacks only those came nearest.
     """
+    if "allocate all claims" in verdict:
+        fix = "It starts when other Pods end, if 'gpulane gpus' shows such cards."
+        return "no node has the devices free that it claims", fix
     if scarce := re.findall(r"Insufficient ([\w./-]*\w)", verdict):
         count = placement.gpu_count(pod["spec"])
         gpus = "1 GPU" if count == 1 else f"{count} GPUs"
-        what = gpus if placement.GPU in scarce else f"enough {scarce[0]}"
+        what = gpus if any(map(placement.is_gpu_resource, scarce)) else f"enough {scarce[0]}"
         if is_hopeless:
             return f"no node has {what} at all", "Ask for less."
         return f"no node has {what} free", "It starts when other Pods end."
@@ -223,7 +319,7 @@ def _lack(pod: Manifest, verdict: str, is_hopeless: bool) -> tuple[str, str]:
         causes.append((
             "no node that is open to it matches its affinity: the GPUs, hosts or architecture "
             "that it asks for",
-            "Ask for other GPUs, or check that NVIDIA's GPU feature discovery labels the nodes.",
+            "Ask for other GPUs, or check that the nodes' labels name their cards.",
         ))  # fmt: skip
     if "untolerated taint" in verdict:
         causes.append((

@@ -17,7 +17,7 @@ from gpulane.gpu.card import Gpu, GpuRequest
 from gpulane.job.model import Job
 from gpulane.job.units import seconds_of
 from gpulane.launch.image import needs_apptainer
-from gpulane.schedulers.kubernetes import nodes, placement
+from gpulane.schedulers.kubernetes import gpu_choice, placement
 from gpulane.schedulers.kubernetes.connection import Address, ApiServer, Manifest, Rejected
 from gpulane.schedulers.kubernetes.deployments import manifests as services
 from gpulane.schedulers.kubernetes.deployments import rollout
@@ -33,9 +33,9 @@ from gpulane.schedulers.kubernetes.deployments.reports import (
 )
 from gpulane.schedulers.kubernetes.pod_exec import execute
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
+from gpulane.schedulers.kubernetes.survey import ClusterSurvey
 from gpulane.schedulers.kubernetes.watch import ChangeSignal, watching
 from gpulane.store.stored import TargetEntry
-from gpulane.targets.capacity import require_capacity
 from gpulane.targets.settings import read_settings
 
 SERVICE_TYPES = ("ClusterIP", "NodePort", "LoadBalancer")
@@ -256,14 +256,14 @@ class Deployments:
 
     def _send(self, drafts: Sequence[services.Draft], force: bool, dry_run: bool) -> Deployed:
         """Have the server check all these objects, and then apply them unless in a dry run."""
-        known = None if force else nodes.visible_nodes(self._cluster)
+        survey = ClusterSurvey.of(self._cluster)
         created = {
             d.manifest["metadata"]["name"] for d in drafts if d.manifest["kind"] == "Namespace"
         }
         for draft in drafts:  # all are tried first, so that a refusal leaves nothing behind
             try:
                 if draft.is_deployment:
-                    self._place(draft.manifest["spec"]["template"]["spec"], known)
+                    self._place(draft.manifest["spec"]["template"]["spec"], survey, force)
                 if draft.manifest["metadata"].get("namespace") not in created:
                     self._cluster.apply(draft.manifest, dry_run=True)
             except Refused as error:
@@ -277,15 +277,14 @@ class Deployments:
             deployments=tuple(deployment_of(found) for draft, found in sent if draft.is_deployment),
         )
 
-    def _place(self, spec: Manifest, known: Sequence[Manifest] | None) -> None:
-        """Add to a Pod's spec what its GPUs need, and refuse what no known node can run."""
-        placement.place(spec, known, self._settings.runtime_class)
+    def _place(self, spec: Manifest, survey: ClusterSurvey, force: bool) -> None:
+        """Add to a Pod's spec what its GPUs need, and refuse what no node can ever run."""
+        known = None if force or survey.may_grow else survey.nodes
+        placement.place(spec, known, self._settings.runtime_class, is_in_a_cloud=bool(survey.cloud))
         for container in placement.containers_of(spec):
             placement.hide_gpus(container)
-            if not known:
-                continue
             for resource, count in placement.gpus_of(container).items():
-                require_capacity(Job(gpus=GpuRequest(count=count)), nodes.as_hosts(known, resource))
+                gpu_choice.choose(Job(gpus=GpuRequest(count=count)), survey, resource, force=force)
 
 
 def deployments_on(

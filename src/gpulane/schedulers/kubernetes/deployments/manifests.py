@@ -108,9 +108,12 @@ def from_settings(
 
 def from_yaml(text: Text) -> list[Draft]:
     """Every object in this YAML, brought up to date for today's Kubernetes."""
-    drafts = [_draft(document) for document in _objects(load_documents(text))]
+    repeats: list[str] = []
+    documents = load_documents(text, lambda where, message: repeats.append(f"{where}: {message}"))
+    drafts = [_draft(document) for document in _objects(documents)]
     if not drafts:
         raise BadInput("there is no Kubernetes object here", where=text.origin)
+    drafts[0].notices += repeats
     return drafts
 
 

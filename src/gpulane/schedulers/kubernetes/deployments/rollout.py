@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Sequence
-from functools import partial
 
 from gpulane.backoff import Backoff
 from gpulane.errors import BadInput, did_you_mean
@@ -72,7 +71,7 @@ def hindrance(
         if failure := trouble.condition(each, "ReplicaFailure"):
             found.append(trouble.of_creation(failure.get("message", "")))
         found += [
-            trouble.of_pod(pod, partial(trouble.events_of, cluster, pod), may_grow=may_grow)
+            trouble.of_pod_in(cluster, pod, may_grow=may_grow)
             for pod in pods
             if _owner(pod) == metadata["name"] and "deletionTimestamp" not in pod["metadata"]
         ]

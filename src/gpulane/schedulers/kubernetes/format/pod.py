@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Sequence
 from fractions import Fraction
 
 from gpulane.config.value import Value
 from gpulane.formats import template
 from gpulane.formats.reader import MIB, Reading, rounded_up
+from gpulane.gpu.catalogue import identify
+from gpulane.gpu.names import parse
+from gpulane.job.keys import GPU_KEYS, is_settable
 from gpulane.job.model import Mount
+from gpulane.schedulers.kubernetes import placement
+from gpulane.schedulers.kubernetes.format.cards import CardTest, both, card_test
+from gpulane.schedulers.kubernetes.format.claims import Claims
 from gpulane.schedulers.kubernetes.format.values import fields, listed, quantity, text_of, typed
 
 OLD_GPU_RESOURCE = "alpha.kubernetes.io/nvidia-gpu"
-_GPU_RESOURCE = re.compile(
-    r"nvidia\.com/(?:gpu(?:\.shared)?|(?!gpumem|gpucores|hostdev)(.+))|[\w.-]+/(?:nvidia-)?gpu"
-)
-_MODEL_LABELS = (
-    *("nvidia.com/gpu.product", "cloud.google.com/gke-accelerator", "accelerator"),
-    *("k8s.amazonaws.com/accelerator", "karpenter.k8s.aws/instance-gpu-name"),
-    "gpu.nvidia.com/class",
-)
+_OTHERS_GPU = re.compile(r"[\w.-]+/(?:nvidia-)?gpu")
+_KEY_OF_RESOURCE = {"cpu": "cpus", "memory": "memory", "ephemeral-storage": "disk"}
+_COMMAND_RIVALS = ("commands", "arguments", "sweep")  # These need the command as a job has it.
 _REFERENCE = re.compile(r"\$\$|\$\(([^()]*)\)")
 # Fields whose loss on another scheduler is worth no warning.
 _BOOKKEEPING = (
@@ -35,13 +37,16 @@ class PodReader:
     Each step takes the fields that it understands out of `_left` or `_main`. The rest are kept.
     """
 
-    def __init__(self, reading: Reading, spec: Value, *, is_indexed: bool) -> None:
-        self._reading = reading
+    def __init__(
+        self, reading: Reading, spec: Value, documents: Sequence[Value], *, is_indexed: bool
+    ) -> None:
+        self._reading, self._claims = reading, Claims(spec, documents)
+        self.gpu_sources: list[Value] = []  # the objects that hold nothing but its GPU claims
         self._left = fields(spec)
         self._containers = listed(self._left.pop("containers", None))
         if not self._containers:
             raise spec.error("this Pod has no containers")
-        self._main_value = max(self._containers, key=lambda each: _gpus(_requests(each)))
+        self._main_value = max(self._containers, key=lambda each: _all_gpus(each, self._claims))
         self._main = fields(self._main_value)
         self.main_name = text_of(self._main, "name")
         # The template of each variable that a $(NAME) may refer to.
@@ -55,6 +60,7 @@ class PodReader:
         if deadline := self._left.pop("activeDeadlineSeconds", None):
             seconds = deadline.whole(1, 2**40)
             reading.set("time", deadline.where, time_s=min(seconds, reading.job.time_s or seconds))
+            self._keep("activeDeadlineSeconds", deadline, "time", unless=("grace",))
         self._read_environment()
         self._read_command()
         self._read_mounts()
@@ -68,11 +74,18 @@ class PodReader:
         *keys: str,
         label: str | None = None,
         is_bookkeeping: bool = False,
+        unless: tuple[str, ...] = (),
     ) -> None:
         """Keep a field of the Pod's spec."""
-        fragment = json.dumps({"spec": {name: typed(value)}}, ensure_ascii=False)
+        content = _with_containers_renamed(typed(value), self.main_name)
+        fragment = json.dumps({"spec": {name: content}}, ensure_ascii=False)
         self._reading.keep(
-            fragment, value.where, *keys, label=label or name, is_bookkeeping=is_bookkeeping
+            fragment,
+            value.where,
+            *keys,
+            label=label or name,
+            is_bookkeeping=is_bookkeeping,
+            unless=unless,
         )
 
     def _keep_of_main(
@@ -82,12 +95,18 @@ class PodReader:
         *keys: str,
         label: str | None = None,
         is_bookkeeping: bool = False,
+        unless: tuple[str, ...] = (),
     ) -> None:
         """Keep a field of the main container."""
         container = Value({"name": Value("main", value.where), name: value}, value.where)
         containers = Value([container], value.where)
         self._keep(
-            "containers", containers, *keys, label=label or name, is_bookkeeping=is_bookkeeping
+            "containers",
+            containers,
+            *keys,
+            label=label or name,
+            is_bookkeeping=is_bookkeeping,
+            unless=unless,
         )
 
     def _keep_the_rest(self) -> None:
@@ -118,10 +137,11 @@ class PodReader:
         running = [_requests(each) for each in (*self._containers, *beside)]
         groups = [running, *([_requests(each)] for each in starters)]
         where = self._main.get("resources", self._main_value).where
-        if gpus := max(sum(map(_gpus, group)) for group in groups):
-            if gpus.denominator > 1:
-                raise Value("", where).error("Kubernetes gives only whole GPUs")
-            reading.set("gpus.count", where, count=int(gpus))
+        gpus = max(sum(map(_gpus, group)) for group in groups)
+        if gpus.denominator > 1:
+            raise Value("", where).error("Kubernetes gives only whole GPUs")
+        if count := int(gpus) + self._read_claims([*self._containers, *starters], where):
+            reading.set("gpus.count", where, count=count)
 
         def peak(name: str) -> Fraction:
             totals = (
@@ -133,28 +153,68 @@ class PodReader:
             reading.set("cpus", where, cpus=rounded_up(cpus))
         if memory := peak("memory"):
             reading.set("memory", where, memory_mib=rounded_up(memory / MIB))
+        if disk := peak("ephemeral-storage"):
+            reading.set("disk", where, disk_mib=rounded_up(disk / MIB))
         self._keep_resources()
 
+    def _read_claims(self, containers: Sequence[Value], where: str) -> int:
+        """Read the cards that the containers claim, and give their number."""
+        claims, main = self._claims, self._main_value
+        claimed = {k: v for each in containers for k, v in claims.of_container(each).items()}
+        unread = set()  # the claims that say more than a job can
+        for (name, _), each in claims.of_container(main).items():
+            for models in each.model_tests:
+                self._narrow(CardTest(models=models), where)
+            if each.memory_mib:
+                self._narrow(CardTest(memory_mib=each.memory_mib), where)
+            if not each.is_understood:
+                unread.add(name)
+        shared = {
+            text_of(fields(use), "name")
+            for each in containers
+            if each is not main
+            for use in listed(fields(each, "resources").get("claims"))
+        }
+        own = {name for name, _ in claims.of_container(main)} - shared - unread
+        self._left.pop("resourceClaims", None)
+        for name, entry in claims.entries.items():
+            keys = GPU_KEYS if name in own else ()
+            label = f"all but the GPU count of the claim {name}" if name in unread else None
+            self._keep("resourceClaims", _alone(entry), *keys, label=label or f"the claim {name}")
+        for use in listed(fields(main, "resources").get("claims")):
+            keys = GPU_KEYS if text_of(fields(use), "name") in own else ()
+            uses = Value({"claims": _alone(use)}, use.where)
+            self._keep_of_main("resources", uses, *keys, is_bookkeeping=True)
+        self.gpu_sources = [source for name in own if (source := claims.source(name))]
+        return sum(each.gpus for each in claimed.values())
+
     def _keep_resources(self) -> None:
-        """Keep the main container's resources as written, since a limit may exceed its request."""
+        """Keep the main container's resources as written."""
         sections = fields(self._main.pop("resources", None))
-        if claims := sections.pop("claims", None):
-            self._keep_of_main("resources", Value({"claims": claims}, claims.where))
+        sections.pop("claims", None)
         amounts = {section: fields(value) for section, value in sections.items()}
         last_given = {name: value for each in amounts.values() for name, value in each.items()}
         for name, value in last_given.items():
             given = {section: each[name] for section, each in amounts.items() if name in each}
-            keys = {"cpu": ["cpus"], "memory": ["memory"]}.get(name, [])
-            if found := _GPU_RESOURCE.fullmatch(name):
+            keys: Sequence[str] = [_KEY_OF_RESOURCE[name]] if name in _KEY_OF_RESOURCE else []
+            if _is_gpu_resource(name):
                 self._check_gpu_resource(name, value, list(given.values()))
-                if name in ("nvidia.com/gpu", OLD_GPU_RESOURCE) or not quantity(value):
-                    continue
-                if found[1]:
-                    model = found[1].removeprefix("mig-")
-                    self._reading.set("gpus.model", value.where, models=(model,))
-                keys = ["gpus.count"]
+                if quantity(value):
+                    self._read_gpu_resource(name, value.where)
+                keys = GPU_KEYS
+            if name == OLD_GPU_RESOURCE:
+                name, given = placement.GPU, {"limits": value}
             own = {section: Value({name: each}, value.where) for section, each in given.items()}
             self._keep_of_main("resources", Value(own, value.where), *keys, label=name)
+
+    def _read_gpu_resource(self, name: str, where: str) -> None:
+        """Read the card in a resource's name. A flag that sets only the count keeps that name."""
+        if name == placement.GPU or not placement.is_gpu_resource(name):
+            return
+        if identify(word := placement.resource_word(name)):
+            self._narrow(CardTest(models=(word,)), where)
+        keys = (key for key in GPU_KEYS if key != "gpus.count")
+        self._reading.keep(json.dumps({"gpu_resource": name}), where, *keys)
 
     def _check_gpu_resource(self, name: str, value: Value, given: list[Value]) -> None:
         """Warn of a GPU resource that is outdated, not NVIDIA's, or differs from its limit."""
@@ -162,7 +222,8 @@ class PodReader:
         if name == OLD_GPU_RESOURCE:
             warn(value.where, f"{name} was removed from Kubernetes, and is read as nvidia.com/gpu")
         elif not name.startswith("nvidia.com/"):
-            warn(value.where, f"{name} is read as a GPU, but gpulane hands over NVIDIA's only")
+            message = f"{name} is read as a GPU, but gpulane hands over NVIDIA's only"
+            self._reading.warn_away(value.where, message)
         if len(set(map(quantity, given))) > 1:
             warn(
                 value.where, f"Kubernetes refuses a request for {name} that differs from its limit"
@@ -180,31 +241,47 @@ class PodReader:
         return _REFERENCE.sub(value, text)
 
     def _read_environment(self) -> None:
-        values = {}
-        for item in listed(self._main.pop("env", None)):
+        """Read the variables. On Kubernetes they stay in the Pod, for the kubelet to fill in."""
+        values, given = {}, self._main.pop("env", None)
+        items = [_with_text_value(item) for item in listed(given)]
+        if given and items:
+            self._keep_of_main("env", Value(items, given.where), "env")
+        for item in items:
             entry = fields(item)
             name = text_of(entry, "name")
             source = text_of(fields(item, "valueFrom", "fieldRef"), "fieldPath")
-            if "job-completion-index" in source:
+            is_index = "job-completion-index" in source
+            if is_index:
                 self._known[name] = template.TASK
             elif "valueFrom" in entry:
                 self._known[name] = template.hole(name) if name.isidentifier() else f"$({name})"
-                self._keep_of_main("env", Value([item], item.where), label=f"the variable {name}")
-                continue
             else:
                 self._known[name] = self._expanded(text_of(entry, "value"))
-            values[name] = Value(self._known[name], item.where)
+            if is_settable(name) and (is_index or "valueFrom" not in entry):
+                values[name] = Value(self._known[name], item.where)
+            else:
+                label, is_ours = f"the variable {name}", name.startswith("GPULANE_")
+                self._keep_of_main("env", _alone(item), label=label, is_bookkeeping=is_ours)
         self._reading.set_environment(values)
 
     def _read_command(self) -> None:
-        command, arguments = self._main.pop("command", None), self._main.pop("args", None)
-        words = [self._expanded(word.text()) for word in listed(command) + listed(arguments)]
-        if words and (first := command or arguments):
-            self._reading.set_command(words, first.where)
-        if arguments and listed(arguments) and not listed(command):
-            self._keep_of_main("args", arguments, "command")
+        given = {key: self._main.pop(key) for key in ("command", "args") if key in self._main}
+        texts = {key: [word.text() for word in listed(value)] for key, value in given.items()}
+        words = [self._expanded(word) for each in texts.values() for word in each]
+        if not words:
+            return
+        self._reading.set_command(words, next(iter(given.values())).where)
+        has_command = bool(texts.get("command"))
+        for key, value in given.items():
+            as_text = Value.of(texts[key], value.where)
+            if has_command:
+                self._keep_of_main(key, as_text, "command", "setup", unless=_COMMAND_RIVALS)
+            else:
+                self._keep_of_main(key, as_text, "command")
+        if not has_command:
+            arguments = Value.of(texts["args"], given["args"].where)
             self._keep_of_main("args", arguments, label="the entrypoint that takes these args")
-        if words and (folder := self._main.pop("workingDir", None)):
+        if folder := self._main.pop("workingDir", None):
             self._reading.note(folder=folder.word())
             self._keep_of_main("workingDir", folder, is_bookkeeping=True)
 
@@ -236,47 +313,78 @@ class PodReader:
     def _read_placement(self) -> None:
         """Read the card's model and memory from nodeSelector and the required affinity."""
         for label, value in fields(self._left.pop("nodeSelector", None)).items():
-            keys = self._card_term(label, "In", [value.text()], value.where)
-            selector = Value({label: value}, value.where)
+            test = self._card_test(label, "In", [value.text()], value.where)
+            if test:
+                self._narrow(test, value.where)
+            selector = Value({label: Value(value.text(), value.where)}, value.where)
+            keys = [test.key] if test else []
             self._keep("nodeSelector", selector, *keys, label=f"the nodeSelector {label}")
-        if not (affinity := self._left.get("affinity")):
-            return
+        if affinity := self._left.get("affinity"):
+            self._read_affinity(affinity)
+
+    def _read_affinity(self, affinity: Value) -> None:
+        """Read the required terms. All the tests of a term must hold, and any one term will do."""
         required = fields(
             affinity, "nodeAffinity", "requiredDuringSchedulingIgnoredDuringExecution"
         )
-        terms = listed(required.get("nodeSelectorTerms"))
-        found = []
-        # Several terms are alternatives, of which the model can hold only a list of cards.
-        for term in terms:
-            for test in map(fields, listed(fields(term).get("matchExpressions"))):
-                label, values = text_of(test, "key"), [v.text() for v in listed(test.get("values"))]
-                is_usable = len(terms) == 1 or label in _MODEL_LABELS
-                operator = text_of(test, "operator") if is_usable else ""
-                found.append(self._card_term(label, operator, values, affinity.where))
-        if keys := [key for keys in found for key in keys]:
+        terms = [self._tests_of(term) for term in listed(required.get("nodeSelectorTerms"))]
+        models, sizes = [], []
+        for tests in terms:
+            own: tuple[str, ...] = ()
+            for test in filter(None, tests):
+                own = both(own, test.models) or own
+            models.append(own)
+            sizes.append(max((test.memory_mib or 0 for test in tests if test), default=0))
+        read = []
+        if terms and all(models):
+            read.append(CardTest(models=tuple(dict.fromkeys(m for each in models for m in each))))
+        if terms and all(sizes):
+            read.append(CardTest(memory_mib=min(sizes)))
+        for test in read:
+            self._narrow(test, affinity.where)
+        if keys := [test.key for test in read]:
             self._keep("affinity", affinity, *keys)
+        is_all_read = all(test and test.key in keys for tests in terms for test in tests)
         has_no_other_kind = len(fields(affinity)) == len(fields(affinity, "nodeAffinity")) == 1
-        if found and all(found) and has_no_other_kind:
+        if keys and is_all_read and has_no_other_kind:
             del self._left["affinity"]
 
-    def _card_term(self, label: str, operator: str, values: list[str], where: str) -> list[str]:
-        """Read a test of a node's label, and give the key that it stands for."""
-        reading = self._reading
-        if label not in (*_MODEL_LABELS, "nvidia.com/gpu.memory") or not values:
-            return []
-        if not reading.job.gpus.count:
-            reading.warn(where, f"{label} describes a GPU, but no container requests one")
-        elif label in _MODEL_LABELS and operator == "In":
-            models = dict.fromkeys([*reading.job.gpus.models, *values])
-            reading.set("gpus.model", where, models=tuple(models))
-            return ["gpus.model"]
-        elif operator in ("In", "Gt") and all(re.fullmatch(r"[0-9]{1,9}", v) for v in values):
-            least = min(map(int, values))
-            if operator == "Gt":
-                least += 1
-            reading.set("gpus.memory", where, memory_mib=least or None)
-            return ["gpus.memory"]
-        return []
+    def _tests_of(self, term: Value) -> list[CardTest | None]:
+        """What each test of a node selector term says of the card, if anything."""
+        tests = []
+        for test in map(fields, listed(fields(term).get("matchExpressions"))):
+            label, operator = text_of(test, "key"), text_of(test, "operator")
+            values = [value.text() for value in listed(test.get("values"))]
+            tests.append(self._card_test(label, operator, values, term.where))
+        return tests + [None] * len(listed(fields(term).get("matchFields")))
+
+    def _card_test(
+        self, label: str, operator: str, values: list[str], where: str
+    ) -> CardTest | None:
+        test, gpus = card_test(label, operator, values), self._reading.job.gpus
+        if test and not gpus.count:
+            self._reading.warn_away(
+                where, f"{label} describes a GPU, but no container requests one"
+            )
+            return None
+        is_of_a_slices_card = label == f"{placement.GPU}.memory" and any(
+            parse(model).profile and not parse(model).stem for model in self._resource_words()
+        )
+        return None if is_of_a_slices_card else test
+
+    def _resource_words(self) -> list[str]:
+        return [placement.resource_word(name) for name in _requests(self._main_value)]
+
+    def _narrow(self, test: CardTest, where: str) -> None:
+        """Have the job's cards pass this test, as well as those before it."""
+        reading, gpus = self._reading, self._reading.job.gpus
+        if test.memory_mib:
+            reading.set("gpus.memory", where, memory_mib=max(test.memory_mib, gpus.memory_mib or 0))
+        elif models := both(gpus.models, test.models):
+            reading.set("gpus.model", where, models=models)
+        elif test.models:
+            names = (" or ".join(each) for each in (gpus.models, test.models))
+            reading.warn_away(where, f"no card is both {' and '.join(names)}")
 
 
 def container_name(name: str, main_name: str | None) -> str:
@@ -286,9 +394,44 @@ def container_name(name: str, main_name: str | None) -> str:
     return "main-helper" if name == "main" else name
 
 
-def asks_for_gpus(spec: Value | None) -> bool:
-    """Whether a container of this Pod's spec requests a GPU."""
-    return any(_gpus(_requests(each)) for each in listed(fields(spec).get("containers")))
+def asks_for_gpus(spec: Value | None, documents: Sequence[Value] = ()) -> bool:
+    """Whether a container of this Pod's spec requests or claims a GPU."""
+    claims = Claims(spec, documents)
+    return any(_all_gpus(each, claims) for each in listed(fields(spec).get("containers")))
+
+
+def _with_containers_renamed(content: object, main_name: str) -> object:
+    """Part of a Pod, in which each `resourceFieldRef` names its container as our Pods do."""
+    if isinstance(content, list):
+        return [_with_containers_renamed(item, main_name) for item in content]
+    if not isinstance(content, dict):
+        return content
+    renamed = {key: _with_containers_renamed(item, main_name) for key, item in content.items()}
+    reference = renamed.get("resourceFieldRef")
+    if isinstance(reference, dict) and reference.get("containerName"):
+        reference["containerName"] = container_name(str(reference["containerName"]), main_name)
+    return renamed
+
+
+def _with_text_value(variable: Value) -> Value:
+    """An entry of `env` whose name and value are text, even if they look like numbers."""
+    entry = fields(variable)
+    for key in entry.keys() & {"name", "value"}:
+        entry[key] = Value(entry[key].text(), entry[key].where)
+    return Value(entry, variable.where)
+
+
+def _alone(item: Value) -> Value:
+    return Value([item], item.where)
+
+
+def _is_gpu_resource(name: str) -> bool:
+    return placement.is_gpu_resource(name) or bool(_OTHERS_GPU.fullmatch(name))
+
+
+def _all_gpus(container: Value, claims: Claims) -> Fraction:
+    claimed = claims.of_container(container).values()
+    return _gpus(_requests(container)) + sum(each.gpus for each in claimed)
 
 
 def _requests(container: Value) -> dict[str, Value]:
@@ -297,5 +440,5 @@ def _requests(container: Value) -> dict[str, Value]:
 
 
 def _gpus(requests: dict[str, Value]) -> Fraction:
-    amounts = (quantity(value) for name, value in requests.items() if _GPU_RESOURCE.fullmatch(name))
+    amounts = (quantity(value) for name, value in requests.items() if _is_gpu_resource(name))
     return sum(amounts, Fraction(0))

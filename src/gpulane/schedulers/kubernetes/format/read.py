@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from gpulane.config import limits
@@ -17,6 +18,7 @@ from gpulane.formats.shell_words import word_list
 from gpulane.formats.surroundings import Surroundings
 from gpulane.job.description import Description
 from gpulane.job.directives import NativeTerms
+from gpulane.job.keys import GPU_KEYS, TASK_KEYS
 from gpulane.schedulers.kubernetes.format.pod import (
     OLD_GPU_RESOURCE,
     PodReader,
@@ -33,7 +35,10 @@ _NOT_ABOUT_THE_RUN = ("template", "selector", "completionMode", "revisionHistory
 # What a Pod may need beside it. Other kinds could start work that no one follows.
 _COMPANIONS = word_list(
     """Namespace ConfigMap Secret PersistentVolumeClaim PersistentVolume Service NetworkPolicy
-    ServiceAccount Role RoleBinding ResourceClaim ResourceClaimTemplate"""
+    ServiceAccount Role RoleBinding ClusterRole ClusterRoleBinding ResourceClaim
+    ResourceClaimTemplate DeviceClass ComputeDomain StorageClass RuntimeClass PriorityClass
+    LimitRange ResourceQuota PodDisruptionBudget PodGroup LocalQueue ClusterQueue ResourceFlavor
+    WorkloadPriorityClass ComputeClass SecretProviderClass ExternalSecret SealedSecret Ingress"""
 )
 # What the server adds to an object, which ties a saved one to its past life.
 _OF_THE_SERVER = word_list(
@@ -41,6 +46,8 @@ _OF_THE_SERVER = word_list(
     controller-uid job-name batch.kubernetes.io/controller-uid batch.kubernetes.io/job-name
     kubectl.kubernetes.io/last-applied-configuration"""
 )
+_OTHER_TASKS = (*TASK_KEYS, "pack")  # with these, the Job's Pods are no longer the file's
+_APP_ARMOR = "container.apparmor.security.beta.kubernetes.io/"
 
 
 class Workload(NamedTuple):
@@ -58,7 +65,7 @@ def read(reading: Reading) -> None:
     """Read the first workload that asks for GPUs, or else the first. Other objects are kept."""
     text = reading.text
     reading.check_saved_form()
-    documents = list(_objects(load_documents(text)))
+    documents = list(_objects(load_documents(text, reading.warn)))
     workloads = [workload for document in documents if (workload := _workload(document))]
     if not workloads:
         kinds = ", ".join(dict.fromkeys(_title(document) for document in documents))
@@ -66,8 +73,8 @@ def read(reading: Reading) -> None:
             f"this manifest holds no Pod, Job or Deployment, only: {brief(kinds) or 'nothing'}",
             where=text.origin,
         )
-    chosen = max(workloads, key=lambda workload: asks_for_gpus(fields(workload.pod).get("spec")))
-    _read_workload(reading, chosen)
+    chosen = max(workloads, key=lambda each: asks_for_gpus(fields(each.pod).get("spec"), documents))
+    pod = _read_workload(reading, chosen, documents)
     for workload in workloads:
         if workload is not chosen:
             message = f"only {_title(chosen.document)} is read, not {_title(workload.document)}"
@@ -76,13 +83,15 @@ def read(reading: Reading) -> None:
         if not _workload(document):
             can_stay = text_of(fields(document), "kind") in _COMPANIONS
             fragment = _fragment(objects=[typed(document)]) if can_stay else ""
-            reading.keep(fragment, document.where, label=_title(document))
+            keys = GPU_KEYS if document in pod.gpu_sources else ()
+            reading.keep(fragment, document.where, *keys, label=_title(document))
     inspect_command(reading)
 
 
 def restated(text: Text) -> str:
     """The same objects, in the terms that today's servers accept."""
-    documents: list[Any] = [typed(document) for document in _objects(load_documents(text))]
+    given = load_documents(text, lambda *_: None)  # `read` has warned of a repeated key
+    documents: list[Any] = [typed(document) for document in _objects(given)]
     for document in documents:
         if document.get("apiVersion") in _OLD_VERSIONS and document.get("kind") in _SERVICES:
             document["apiVersion"] = "apps/v1"
@@ -146,7 +155,7 @@ def _workers(by_role: Value, where: str) -> dict[str, Value]:
     return {"template": workers[-1]["template"], "nodes": Value(str(count), where)}
 
 
-def _read_workload(reading: Reading, workload: Workload) -> None:
+def _read_workload(reading: Reading, workload: Workload, documents: Sequence[Value]) -> PodReader:
     """Read the chosen workload: its kind, settings, Pod and metadata."""
     top = fields(workload.document)
     where = top.get("kind", workload.document).where
@@ -162,17 +171,32 @@ def _read_workload(reading: Reading, workload: Workload) -> None:
         message = f"a {brief(workload.kind)} needs its own operator to run"
         reading.obstruct(where, message, "Apply it with kubectl.")
     is_indexed = text_of(workload.settings, "completionMode") == "Indexed"
-    pod = PodReader(reading, fields(workload.pod).get("spec", workload.pod), is_indexed=is_indexed)
+    spec = fields(workload.pod).get("spec", workload.pod)
+    pod = PodReader(reading, spec, documents, is_indexed=is_indexed)
     _read_settings(reading, workload, pod.main_name)
     if is_indexed:
         reading.set("array", reading.places.get("array", where), array=reading.job.tasks)
         reading.note(indices=(range(reading.job.tasks),))
     pod.read()
-    _read_pod_metadata(reading, workload)
+    _read_pod_metadata(reading, workload, pod.main_name)
     _read_job_metadata(reading, workload)
+    if workload.kind == "Job" and _relies_on_its_name(workload, documents):
+        reading.keep(_of_the_job("metadata", "name", workload.name), where, "name")
+    return pod
 
 
-def _read_pod_metadata(reading: Reading, workload: Workload) -> None:
+def _relies_on_its_name(job: Workload, documents: Sequence[Value]) -> bool:
+    """Whether the Job's Pods are found by its name: as hosts in a subdomain, or by a selector."""
+    if not text_of(fields(job.document, "metadata"), "name"):
+        return False
+    spec = fields(job.pod, "spec")
+    others = [each for each in documents if each is not job.document]
+    text = json.dumps([each.plain() for each in (*spec.values(), *others)])
+    selector = rf'job-name"(: |[^{{}}]*\[[^]]*)"{re.escape(job.name)}"'
+    return "subdomain" in spec or bool(re.search(selector, text))
+
+
+def _read_pod_metadata(reading: Reading, workload: Workload, main_name: str) -> None:
     """Keep the Pod's metadata, without what a server added to it."""
     has_own_selector = _has_own_selector(workload)
     for name, value in fields(workload.pod, "metadata").items():
@@ -180,6 +204,8 @@ def _read_pod_metadata(reading: Reading, workload: Workload) -> None:
         if name in ("labels", "annotations") and isinstance(content, dict):
             given = fields(value).items()
             content = {k: v.text() for k, v in given if has_own_selector or k not in _OF_THE_SERVER}
+            if _APP_ARMOR + main_name in content:
+                content[_APP_ARMOR + "main"] = content.pop(_APP_ARMOR + main_name)
         if name not in ("name", "generateName", "namespace", *_OF_THE_SERVER):
             fragment = _fragment(metadata={name: content})
             reading.keep(fragment, value.where, label=name, is_bookkeeping=True)
@@ -236,17 +262,25 @@ def _read_settings(reading: Reading, workload: Workload, main_name: str) -> None
         at_once = parallelism.whole(0, 2**31) if parallelism else 1
         if completions and 0 < at_once < tasks:
             reading.set("max_parallel", (parallelism or given).where, max_parallel=at_once)
+        if workload.of_the_job:
+            fragment = _of_the_job("spec", "parallelism", at_once)
+            reading.keep(fragment, given.where, "max_parallel", unless=_OTHER_TASKS)
     if nodes := settings.pop("nodes", None):
         reading.set("nodes", nodes.where, nodes=max(nodes.whole(0, limits.TASKS), 1))
     if deadline := settings.pop("activeDeadlineSeconds", None):
         reading.set("time", deadline.where, time_s=deadline.whole(1, 2**40))
+        fragment = _of_the_job("spec", "activeDeadlineSeconds", reading.job.time_s)
+        reading.keep(fragment, deadline.where, "time", unless=("grace",))
         if reading.job.tasks > 1:
-            fragment = _of_the_job("spec", "activeDeadlineSeconds", typed(deadline))
-            label = "one deadline for all tasks (each gets it)"
-            reading.keep(fragment, deadline.where, label=label)
+            reading.keep(
+                fragment, deadline.where, label="one deadline for all tasks (each gets it)"
+            )
     for name in ("backoffLimit", "backoffLimitPerIndex"):
         if limit := settings.pop(name, None):
-            reading.set("retries", limit.where, retries=min(limit.whole(0, 2**31), limits.RETRIES))
+            retries = limit.whole(0, 2**31)
+            reading.set("retries", limit.where, retries=min(retries, limits.RETRIES))
+            fragment = _of_the_job("spec", name, retries)
+            reading.keep(fragment, limit.where, "retries", unless=_OTHER_TASKS)
     _keep_settings(reading, workload, settings, main_name)
 
 

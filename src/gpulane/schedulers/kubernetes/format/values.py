@@ -58,6 +58,8 @@ def typed(value: Value) -> object:
         return text
     if re.fullmatch(r"0o?[0-7]{1,20}", text):
         return int(text, 8)
+    if re.fullmatch(r"0x[0-9a-fA-F]{1,15}", text):
+        return int(text, 16)
     if re.fullmatch(r"[-+]?[0-9]{1,18}", text):
         return int(text)
     if re.fullmatch(rf"[-+]?{NUMBER}", text):

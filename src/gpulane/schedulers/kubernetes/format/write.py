@@ -20,14 +20,14 @@ from gpulane.gpu.catalogue import model_matches
 from gpulane.gpu.match import least_reported_mib
 from gpulane.job.directives import Streams
 from gpulane.job.model import Job, Mount
+from gpulane.schedulers.kubernetes import placement
 from gpulane.schedulers.kubernetes.format.values import typed
 
 Manifest = dict[str, Any]
 
-_CAN_SAY = ("gpus.model", "gpus.memory", "time", "mounts", "max_parallel", "retries")
+_CAN_SAY = ("gpus.model", "gpus.memory", "disk", "time", "mounts", "max_parallel", "retries")
 _SOME_IMAGE = "nvidia/cuda:12.4.1-base-ubuntu22.04"
 _INDEX_FIELD = "metadata.annotations['batch.kubernetes.io/job-completion-index']"
-_MIG_PROFILE = re.compile(r"[0-9]g\.[0-9]+gb")
 # The nvidia.com/gpu.product labels of common data centre cards.
 _PRODUCTS = word_list(
     """Tesla-K80 Tesla-P4 Tesla-P40 Tesla-P100-PCIE-16GB Tesla-P100-SXM2-16GB Tesla-T4
@@ -107,7 +107,8 @@ def with_fragments(pod: Manifest, fragments: Iterable[str]) -> Manifest:
 
 def with_own_fields(job: Manifest) -> Manifest:
     """Move what `native` put under `job` in a Job's template to the Job, whose own fields win."""
-    job["spec"]["template"].pop("objects", None)
+    for key in ("objects", "gpu_resource"):
+        job["spec"]["template"].pop(key, None)
     merged: Manifest = _merged(job["spec"]["template"].pop("job", None) or {}, job)
     return {key: merged[key] for key in job}
 
@@ -122,13 +123,14 @@ def _merged(base: Any, more: Any) -> Any:
         return more
     items: dict[str, Any] = {}
     for item in base + more:
-        key = str(item.get("mountPath") or item.get("name") or item)
+        key = str(item.get("mountPath") or item.get("name") or item) + str(item.get("request"))
         items[key] = _merged(items.get(key), item)
     return list(items.values())
 
 
 def write(writing: Writing) -> str:
     """The job as a Kubernetes Job, after any objects that `native` puts beside it."""
+    writing.spell_out_families(by_capability=False)
     job = writing.job
     writing.can_say(_CAN_SAY)
     volumes, mounts = _volumes(job.mounts)
@@ -136,7 +138,7 @@ def write(writing: Writing) -> str:
         "name": "main",
         "image": _image(writing),
         **_command(job, writing.streams),
-        "resources": _resources(job),
+        "resources": resources(job),
         "volumeMounts": mounts,
     }
     pod = {
@@ -150,6 +152,7 @@ def write(writing: Writing) -> str:
     spec = _tasks(writing) | {
         "template": with_fragments({"spec": _without_empty(pod)}, writing.native)
     }
+    _ask_for_gpus(job, spec["template"])
     manifest = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": name}, "spec": spec}
     objects = spec["template"].get("objects")
     documents = [*(objects if isinstance(objects, list) else ()), with_own_fields(manifest)]
@@ -192,25 +195,34 @@ def _command(job: Job, streams: Streams) -> Manifest:
     return {"command": command, "env": [*environment, *fields]}
 
 
-def mig_profile(job: Job) -> str | None:
-    """The MIG profile, such as 1g.10gb, if that is the one model that the job names."""
-    models = job.gpus.models
-    return models[0] if len(models) == 1 and _MIG_PROFILE.fullmatch(models[0]) else None
-
-
-def _resources(job: Job) -> Manifest:
+def resources(job: Job) -> Manifest:
+    """A container's `resources` for the job's CPUs, memory and disk."""
     memory = job.memory_mib and memory_text(job.memory_mib)
-    gpu = f"nvidia.com/mig-{profile}" if (profile := mig_profile(job)) else "nvidia.com/gpu"
-    requests = _without_empty({"cpu": job.cpus, "memory": memory})
-    return _without_empty(
-        {"requests": requests, "limits": _without_empty({gpu: job.gpus.count, "memory": memory})}
-    )
+    disk = job.disk_mib and memory_text(job.disk_mib)
+    requests = _without_empty({"cpu": job.cpus, "memory": memory, "ephemeral-storage": disk})
+    return _without_empty({"requests": requests, "limits": _without_empty({"memory": memory})})
+
+
+def _ask_for_gpus(job: Job, pod: Manifest) -> None:
+    """Add the job's GPUs to a Pod template, unless `native` has asked for them."""
+    containers = pod["spec"]["containers"]
+    has_own = any(placement.gpus_of(each) or placement.claims_of(each) for each in containers)
+    if job.gpus.count and not has_own:
+        profile = placement.mig_profile(job.gpus)
+        name = pod.get("gpu_resource") or (profile and placement.mig_resource(profile))
+        asked = containers[0].setdefault("resources", {})
+        asked["limits"] = {name or placement.GPU: job.gpus.count} | asked.get("limits", {})
 
 
 def _affinity(writing: Writing) -> Manifest | None:
     """The affinity for the job's cards, with warnings of what is guessed or changed."""
     gpus = writing.job.gpus
-    models = () if mig_profile(writing.job) else gpus.models
+    models = gpus.models
+    if profile := placement.mig_profile(
+        gpus
+    ):  # The resource names the slice, and a label its card.
+        card = models[0].removesuffix(profile).strip()
+        models = (card,) if card else ()
     products = list(dict.fromkeys(label for model in models for label in product_labels(model)))
     reason = (
         "the likely labels: see the nodes' own with kubectl get nodes -L nvidia.com/gpu.product"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from gpulane.job.reason import Reason, ReasonCode
+from gpulane.job.task import TIME_LIMIT
 from gpulane.schedulers.kubernetes import trouble
 from gpulane.schedulers.kubernetes.connection import Manifest
 from gpulane.schedulers.kubernetes.jobs import labels
@@ -67,10 +68,9 @@ def early_end(job: Manifest) -> Ending | None:
     failure = trouble.condition(job, "FailureTarget") or trouble.condition(job, "Failed")
     if failure and failure.get("reason") != "FailedIndexes":
         cause = f"Kubernetes ended its Job: {failure.get('message')}"
-        is_late = failure.get("reason") == "DeadlineExceeded"
-        return Ending(
-            "failed", None, cause, ReasonCode.TIME_LIMIT if is_late else ReasonCode.REMOVED
-        )
+        if failure.get("reason") == "DeadlineExceeded":
+            return Ending("failed", TIME_LIMIT, cause, ReasonCode.TIME_LIMIT)
+        return Ending("failed", None, cause, ReasonCode.REMOVED)
     if (trouble.condition(job, "SuccessCriteriaMet") or {}).get("reason") == "SuccessPolicy":
         cause = "its Job's successPolicy was met without it"
         return Ending("cancelled", None, cause, ReasonCode.REMOVED)

@@ -12,10 +12,10 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 
 from gpulane.backoff import Backoff
 from gpulane.errors import Refused, Unreachable
+from gpulane.job.reason import ReasonCode
 from gpulane.schedulers.kubernetes import placement, trouble
 from gpulane.schedulers.kubernetes.connection import ApiServer, Conflict, Manifest, Rejected
 from gpulane.schedulers.kubernetes.format.write import literal, memory_text
@@ -27,6 +27,8 @@ from gpulane.schedulers.kubernetes.watch import ChangeSignal, watching
 PORT, CONTAINER = 7077, "files"
 CLAIMS = "persistentvolumeclaims"
 START_PATIENCE_S = 300
+_NODE_PATIENCE_S = 1800  # for a node to come back or be added, where the job can't do without
+_BRIEF_NODE_PATIENCE_S = 15
 _IDLE_S = 120  # spares the next job or command the wait for a Pod and a volume
 _REMOVAL_PATIENCE_S, _QUOTA_PATIENCE_S = 30, 15
 _USUAL_START_S = 5
@@ -109,8 +111,18 @@ def has_ended(pod: Manifest) -> bool:
     return pod.get("status", {}).get("phase") in ("Succeeded", "Failed")
 
 
+def _lacks_a_node(pod: Manifest, found: trouble.Trouble) -> bool:
+    """Whether the scheduler has no node for the Pod, and doesn't blame its volume."""
+    is_unplaced = trouble.condition(pod, "PodScheduled", "False")
+    return bool(is_unplaced) and "volume" not in found.cause.lower()
+
+
 class DeadFilePod(Unreachable):
     """A file Pod can't start until its dead predecessor is deleted, which the caller forbade."""
+
+
+class NoNode(Refused):
+    """No node takes a file Pod, for a reason other than its claim."""
 
 
 class FilePod:
@@ -196,22 +208,34 @@ class FilePod:
         for manifest in self._objects:
             if _RESOURCES[manifest["kind"]] != CLAIMS:
                 self._create(manifest)
-        began, told = time.monotonic(), None
-        for pods in self._sightings("pods", patience_s):
+        began, told, is_unplaced = time.monotonic(), None, False
+        deadline = began + patience_s
+        for pods in self._sightings("pods", _NODE_PATIENCE_S + patience_s):
             if not pods or has_ended(pods[0]):
                 break
             if is_running(pods[0]):
                 return pods[0]
-            found = trouble.of_pod(pods[0], partial(trouble.events_of, self._cluster, pods[0]))
+            found, now = trouble.of_pod_in(self._cluster, pods[0]), time.monotonic()
+            is_unplaced = bool(found and _lacks_a_node(pods[0], found))
             if found and found.is_permanent:
                 told = found.cause
                 break
-            if found and found.cause != told and time.monotonic() - began > _USUAL_START_S:
+            if found and found.cause != told and now - began > _USUAL_START_S:
                 told = found.cause
                 notify(f"the job's file Pod waits: {told}")
+            is_scaling = bool(found and found.code == ReasonCode.STARTING)
+            if is_unplaced and patience_s >= START_PATIENCE_S:
+                deadline = now + patience_s
+            is_in_vain = is_unplaced and not is_scaling and patience_s < START_PATIENCE_S
+            if now > (began + _BRIEF_NODE_PATIENCE_S if is_in_vain else deadline):
+                break
+        problem = (
+            f"the Pod that holds the job's files doesn't start: {told or 'no reason is given'}"
+        )
+        if is_unplaced:
+            raise NoNode(problem, fix="Try again when a node can take it.")
         raise Refused(
-            f"the Pod that holds the job's files doesn't start: {told or 'no reason is given'}",
-            fix="Check the target's helper_image and storage_class, which may be none.",
+            problem, fix="Check the target's helper_image and storage_class, which may be none."
         )
 
     def await_removal(self) -> None:

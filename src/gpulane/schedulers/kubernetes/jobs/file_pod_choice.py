@@ -11,16 +11,18 @@ import hashlib
 import os
 import socket
 from collections import defaultdict
-from contextlib import suppress
 from fractions import Fraction
 
 import msgspec
 
 from gpulane.errors import Refused
+from gpulane.schedulers.kubernetes import nodes, placement
 from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest, Rejected
 from gpulane.schedulers.kubernetes.jobs import file_pod, labels
+from gpulane.schedulers.kubernetes.jobs.job_manifest import main_container
 from gpulane.schedulers.kubernetes.nodes import amount
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
+from gpulane.schedulers.kubernetes.survey import ClusterSurvey
 from gpulane.targets.contract import Submission
 
 MOST_FILE_PODS = 10  # each takes one of a node's hundred or so places
@@ -31,6 +33,10 @@ Use = dict[str, Fraction]  # of what quotas limit, by their names for it
 
 class NoFilePod(Refused):
     """No file Pod can be had, and nothing has been sent."""
+
+    def __init__(self, message: str, fix: str | None, *, may_be_the_claim: bool = True) -> None:
+        super().__init__(message, fix=fix)
+        self.may_be_the_claim = may_be_the_claim  # so one without a claim is worth trying
 
 
 class FilePodChoice(msgspec.Struct, frozen=True):
@@ -49,23 +55,22 @@ def choose(
     settings: KubernetesSettings,
     submission: Submission,
     tasks: Manifest,
-    main: Manifest,
+    survey: ClusterSurvey,
     *,
     may_claim: bool,
 ) -> FilePodChoice:
-    """Choose the job's file Pod, or raise NoFilePod.
-
-    `tasks` is the spec of the job's Pods, and `main` its container.
-    """
-    run, spec = submission.run, file_pod.pod_spec(settings, tasks, main)
-    claim = _possible_claim(cluster, settings) if may_claim else None
+    """Choose the job's file Pod, or raise NoFilePod. `tasks` is the spec of the job's Pods."""
+    run, spec = submission.run, file_pod.pod_spec(settings, tasks, main_container(tasks))
+    spec = _admissible(cluster, spec, survey)
+    claim = possible_claim(cluster, settings) if may_claim else None
     family = _family(submission, spec, claim)
     shared = f"gpulane-files-{family}"
-    pods = [pod for pod in _items(cluster, "pods", labels.FAMILY) if not file_pod.has_ended(pod)]
+    pods = cluster.visible("pods", labelSelector=labels.FAMILY)
+    pods = [pod for pod in pods if not file_pod.has_ended(pod)]
     staying = [pod["metadata"] for pod in pods if "deletionTimestamp" not in pod["metadata"]]
     # The file Pods that could stand in for this one.
     kin = [each["name"] for each in staying if each["labels"][labels.FAMILY] == family]
-    quotas = _items(cluster, "resourcequotas")
+    quotas = cluster.visible("resourcequotas")
     room = _QuotaRoom(quotas, len(staying), len(pods) - len(staying), spec, tasks)
     storage = cluster.find(cluster.path(file_pod.CLAIMS if claim else "pods", shared))
     is_taken = bool(storage and file_pod.holders(storage))
@@ -79,8 +84,26 @@ def choose(
     if kin:
         return FilePodChoice(file_pod.manifests(kin[0], family, spec, claim))
     if claim:
-        return choose(cluster, settings, submission, tasks, main, may_claim=False)
-    raise NoFilePod(lack, fix="Clean jobs that have ended, or ask for a larger quota.")
+        return choose(cluster, settings, submission, tasks, survey, may_claim=False)
+    raise NoFilePod(lack, "Clean jobs that have ended, or ask for a larger quota.")
+
+
+def _admissible(cluster: ApiServer, spec: Manifest, survey: ClusterSurvey) -> Manifest:
+    """The file Pod's spec, less what it has only for the sake of GPU nodes and can do without.
+
+    It tolerates their taint only if there may be no others. Autopilot refuses that of a Pod
+    without a GPU, and any affinity to labels other than its own.
+    """
+    others = [t for t in spec["tolerations"] if not placement.is_gpu_resource(t.get("key") or "")]
+    plain = spec | {"tolerations": others}
+    if any(not nodes.barring_taints(node, others) for node in survey.nodes or ()):
+        spec = plain
+    for each in (spec, plain, {key: plain[key] for key in plain if key != "affinity"}):
+        [pod] = file_pod.manifests(f"gpulane-trial-{os.urandom(4).hex()}", "trial", each, None)
+        refusal = cluster.objection("pods", pod)
+        if not refusal or "exceeded quota" in refusal.message:  # which is checked last
+            return each
+    return spec
 
 
 class _QuotaRoom:
@@ -148,14 +171,7 @@ def _use_of_claim(claim: Manifest | None) -> Use:
     return counts | {"requests.storage": amount(claim["resources"]["requests"]["storage"])}
 
 
-def _items(cluster: ApiServer, resource: str, selector: str = "") -> list[Manifest]:
-    """The namespace's objects of one kind, or none for a user who may not list them."""
-    with suppress(Rejected):
-        return cluster.items(cluster.path(resource), labelSelector=selector)
-    return []
-
-
-def _possible_claim(cluster: ApiServer, settings: KubernetesSettings) -> Manifest | None:
+def possible_claim(cluster: ApiServer, settings: KubernetesSettings) -> Manifest | None:
     """A claim's spec, unless the cluster can't provide one."""
     spec = file_pod.claim_spec(settings)
     if settings.storage_class:
@@ -165,7 +181,7 @@ def _possible_claim(cluster: ApiServer, settings: KubernetesSettings) -> Manifes
     try:  # A trial shows the default class even to one who may not list classes.
         tried = cluster.create(cluster.path(file_pod.CLAIMS), claim, dry_run=True)
     except Rejected:  # A quota may be used up by a claim that the job can share.
-        return spec if _items(cluster, file_pod.CLAIMS, labels.FAMILY) else None
+        return spec if cluster.visible(file_pod.CLAIMS, labelSelector=labels.FAMILY) else None
     return spec if tried["spec"].get("storageClassName") else None
 
 

@@ -2,29 +2,21 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
-from gpulane.gpu.card import Gpu
-from gpulane.gpu.catalogue import model_matches
+from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job, Mount
 from gpulane.launch.image import needs_apptainer
 from gpulane.launch.script import launcher
 from gpulane.launch.shell import script_beside, text_beside
 from gpulane.launch.site import Run, Site
-from gpulane.schedulers.kubernetes import nodes, placement
+from gpulane.schedulers.kubernetes import kueue, nodes, placement
 from gpulane.schedulers.kubernetes.connection import Manifest
 from gpulane.schedulers.kubernetes.deployments.manifests import shared_memory
-from gpulane.schedulers.kubernetes.format.write import (
-    memory_text,
-    mig_profile,
-    product_labels,
-    with_fragments,
-    with_own_fields,
-)
+from gpulane.schedulers.kubernetes.format.write import resources, with_fragments, with_own_fields
 from gpulane.schedulers.kubernetes.jobs import native
 from gpulane.schedulers.kubernetes.jobs.failure_policy import REPLACE_IF_EVICTED
 from gpulane.schedulers.kubernetes.jobs.labels import (
@@ -35,34 +27,43 @@ from gpulane.schedulers.kubernetes.jobs.labels import (
     SIDECAR,
     job_labels,
     job_name,
+    round_name,
 )
+from gpulane.schedulers.kubernetes.jobs.steering import Steering, decide, is_left_as_written, steer
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
+from gpulane.schedulers.kubernetes.survey import ClusterSurvey
 
 GIVEN, OWN = "/gpulane/job", "/gpulane/run"  # the Secret, and a folder of the Pod's own
 LEASE, LEASE_S = f"{OWN}/lease", 60  # a shell's client touches this file at least this often
 WAITING = f"{OWN}/waiting"  # exists while a task's folder waits to be handed in
 _MOST_UNITS = 100_000  # Kubernetes' limit for a Job whose indexes fail one by one
 _PODS_AT_ONCE = 256  # more waiting Pods would only burden the scheduler
-_QUEUE = "kueue.x-k8s.io/queue-name"
-_GRACE_S = 10
+_GRACE_S, _KUBERNETES_GRACE_S = 10, 30
+_TASK_MARK = "@gpulane-task@"  # written.sh puts the task's index in its place
 _HAND_IN_S = 300  # further grace, in which a stopped task's files leave its Pod
+# The fields of a Job that only a manifest may set, each with the job key that stands for it.
 _OWN_FIELDS = {
-    **dict.fromkeys(("name", "generateName"), "Use 'name'."),
-    **dict.fromkeys(("completions", "completionMode"), "Use 'array'."),
-    **dict.fromkeys(("backoffLimit", "backoffLimitPerIndex"), "Use 'retries'."),
-    "parallelism": "Use 'max_parallel'.",
-    "template": "Give its parts without 'job', as in spec: {priorityClassName: low}.",
+    **dict.fromkeys(("name", "generateName"), "name"),
+    **dict.fromkeys(("completions", "completionMode"), "array"),
+    **dict.fromkeys(("backoffLimit", "backoffLimitPerIndex"), "retries"),
+    "parallelism": "max_parallel",
 }
 
 
 def has_launcher(run: Run) -> bool:
     """Whether tasks run under the launcher. An image's own command is known only to the runtime."""
-    return bool(run.job.command or run.job.commands or run.interactive)
+    job = run.job
+    return bool(job.command or job.commands or run.interactive or _has_written_command(job))
+
+
+def _has_written_command(job: Job) -> bool:
+    """Whether a manifest's command stays in the Pod, for the kubelet to fill in."""
+    return job.is_written("command") and bool(native.extras(job).main.get("command"))
 
 
 def launcher_retries(run: Run) -> int:
-    """How many retries the launcher makes. Under a failure policy, Kubernetes makes them all."""
-    has_rules = "podFailurePolicy" in native.extras(run.job).spec
+    """How many retries the launcher makes. Under a manifest's own rules, Kubernetes makes them."""
+    has_rules = "podFailurePolicy" in native.extras(run.job).spec or run.job.is_written("retries")
     return run.job.retries if has_launcher(run) and not has_rules else 0
 
 
@@ -71,20 +72,25 @@ def script(name: str) -> str:
     return text_beside(__file__, "sh", name)
 
 
-def scripts(run: Run, *, has_depot: bool) -> dict[str, str]:
+def scripts(run: Run, steering: Steering | None = None, *, has_depot: bool) -> dict[str, str]:
     """The files that the Secret carries and a dry run may show."""
     if not has_launcher(run):
         return {}
     if run.interactive:  # The Pod's one task only waits, for as long as the client renews a lease.
         hold = f"while sleep {LEASE_S} && rm {LEASE}; do :; done"
         holder = replace(run, job=replace(run.job, command=hold, setup=None), interactive=False)
-        return scripts(holder, has_depot=False) | {"shell.sh": _launcher(run, has_depot=False)}
+        shell = {"shell.sh": _launcher(run, steering, has_depot=False)}
+        return scripts(holder, steering, has_depot=False) | shell
     names = ["pod.sh", "courier.sh"]
     if "workdir.sh" in _hook_files(run, has_depot):
         names.append("workdir.sh")
     if has_depot:
         names.append("sidecar.sh")
-    return {"launch.sh": _launcher(run, has_depot)} | {name: script(name) for name in names}
+    if _has_written_command(run.job):
+        names.append("written.sh")
+    return {"launch.sh": _launcher(run, steering, has_depot)} | {
+        name: script(name) for name in names
+    }
 
 
 def _hook_files(run: Run, has_depot: bool) -> list[str]:
@@ -101,12 +107,17 @@ def _brings_files(run: Run) -> bool:
     return run.job.self_contained or run.has_inputs
 
 
-def _launcher(run: Run, has_depot: bool) -> str:
+def _launcher(run: Run, steering: Steering | None, has_depot: bool) -> str:
     """The text of the launcher in a task's Pod.
 
     `env` is left to secrets.sh, and `pack` to pod.sh, which sends each task's log in turn.
     """
     job, names = run.job, _hook_files(run, has_depot)
+    is_untouched = is_left_as_written(job)
+    if is_untouched:
+        job = replace(job, gpus=GpuRequest(count=_sure_gpus(job)))
+    if _has_written_command(job) and not (job.command or run.interactive):
+        job = replace(job, command=("/bin/sh", f"{GIVEN}/written.sh"))
     workdir: str | None = "."  # the image's own working folder
     if run.has_remote_workdir:
         workdir = job.workdir
@@ -117,9 +128,14 @@ def _launcher(run: Run, has_depot: bool) -> str:
         workdir=workdir,
         carries="carry.sh" in names,
         streams=True,
+        checks_model=not (steering and steering.gpus and steering.gpus.is_by_site_word),
         hooks=tuple(script_beside(__file__, "sh", name) for name in names),
         parameters={
-            "needs_gpus": job.gpus.count > 0 and job.hand_over,
+            "finds_gpus": run.job.gpus.count > 0 and (job.hand_over or is_untouched),
+            "needs_gpus": job.gpus.count > 0,
+            "is_as_written": is_untouched,
+            "hides_index": bool(job.as_written)
+            and (job.is_written("max_parallel") or not job.is_array),
             "carries": "carry.sh" in names,
             "uses_workdir": "workdir.sh" in names,
             "is_later_round": bool(run.again),
@@ -131,16 +147,10 @@ def _launcher(run: Run, has_depot: bool) -> str:
     return launcher(replace(run, job=job, has_secrets=True), site)
 
 
-def gpu_resource(job: Job, known: Sequence[Manifest] | None) -> str:
-    """The name of the resource to ask for.
-
-    A MIG profile has one of its own, unless the cluster offers its slices as GPUs.
-    """
-    if not (profile := mig_profile(job)):
-        return placement.GPU
-    resource = placement.MIG_PREFIX + profile
-    is_offered = any(resource in node["status"].get("allocatable", {}) for node in known or ())
-    return placement.GPU if not is_offered and _matching_products(job, known) else resource
+def _sure_gpus(job: Job) -> int:
+    """The GPUs that a manifest's main container asks for, by names that can mean nothing else."""
+    asked = placement.gpus_of(native.extras(job).main).items()
+    return sum(n for name, n in asked if name.startswith((placement.GPU, placement.MIG_PREFIX)))
 
 
 def claim_of(mount: Mount) -> str | None:
@@ -149,51 +159,84 @@ def claim_of(mount: Mount) -> str | None:
 
 
 def job_manifest(
-    run: Run, settings: KubernetesSettings, known: Sequence[Manifest] | None, *, has_depot: bool
+    run: Run, settings: KubernetesSettings, steering: Steering | None, *, has_depot: bool
 ) -> Manifest:
-    """The round's Job. `known` holds the nodes, where they can be listed and are to be believed."""
-    job = run.job
-    _check(run, has_depot)
-    template = _template(run, settings, known, has_depot)
-    template = with_fragments(template, job.native.get("kubernetes", ()))
-    _place(run, template["spec"], settings, known)
+    """The round's Job. Without `steering`, it is for a cluster of which nothing is known."""
+    job, extras = run.job, native.extras(run.job)
+    _check(run, settings, has_depot)
+    steering = steering or decide(job, settings, ClusterSurvey(), force=False)
+    template = with_fragments(_template(run, settings, has_depot), job.native.get("kubernetes", ()))
+    spec = template["spec"]
+    main = main_container(spec)
+    if has_launcher(run):
+        _put_launcher_first(run, main)
+    steer(run, spec, main, settings, steering)
+    if has_depot:
+        _match_sidecar(spec, main)
     # Only the file Pod can tell a pack's next Pod which tasks must not run again.
     rules = [REPLACE_IF_EVICTED] if job.pack == 1 or has_depot else []
-    manifest: Manifest = {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": {"name": job_name(run), "labels": job_labels(run)},
-        "spec": {
-            "completionMode": "Indexed",
-            "completions": run.units,
-            "parallelism": min(job.max_parallel or _PODS_AT_ONCE, run.units),
-            "backoffLimitPerIndex": job.retries - launcher_retries(run),
-            "podFailurePolicy": {"rules": rules},
-            "template": template,
-        },
+    own = {
+        "completionMode": "Indexed",
+        "completions": run.units,
+        "parallelism": min(job.max_parallel or _PODS_AT_ONCE, run.units),
+        "backoffLimitPerIndex": job.retries - launcher_retries(run),
     }
-    manifest = with_own_fields(manifest)
+    manifest = with_own_fields(
+        {
+            "apiVersion": "batch/v1",
+            "kind": "Job",
+            "metadata": {"name": job_name(run), "labels": job_labels(run)},
+            "spec": {field: value for field, value in own.items() if field not in extras.spec}
+            | {"podFailurePolicy": {"rules": rules}, "template": template},
+        }
+    )
     if not has_depot:  # It would take the results with it, so it is set once they have been read.
         manifest["spec"].pop(native.TTL, None)
+    if settings.queue:
+        manifest["metadata"]["labels"].setdefault(kueue.QUEUE, settings.queue)
+    # A namespace's default queue takes Jobs that name none.
+    is_queued = (
+        kueue.QUEUE in manifest["metadata"]["labels"] or kueue.GROUP in steering.survey.groups
+    )
+    if is_queued and not job.is_written("max_parallel"):
+        kueue.allow_fewer_pods(manifest)
     return manifest
 
 
-def _place(
-    run: Run, spec: Manifest, settings: KubernetesSettings, known: Sequence[Manifest] | None
-) -> None:
-    """Steers the Pod to nodes that fit the job, once `native` has had its say in the spec."""
-    job = run.job
-    main = main_container(spec)
-    if has_launcher(run) and (main["command"] != _command(run) or main.get("args")):
-        raise Refused("the command is given twice: in the job, and under 'native'")
-    if len(placement.gpus_of(main)) > 1:  # 'native' names another kind, such as a shared one
-        main["resources"]["limits"].pop(gpu_resource(job, known), None)
-    placement.place(spec, known, settings.runtime_class)
-    for choice in _node_choices(job, known):
-        placement.require(spec, choice)
-    for container in placement.containers_of(spec):
-        if job.hand_over or container is not main:
-            placement.hide_gpus(container)
+def _put_launcher_first(run: Run, main: Manifest) -> None:
+    """Have the container start sh/pod.sh, which gets a manifest's own command as arguments."""
+    if not _has_written_command(run.job):
+        if main["command"] != _command(run) or main.get("args"):
+            raise Refused("the command is given twice: in the job, and under 'native'")
+        return
+    main["command"] = [*_command(run), *main["command"]]
+    if run.again or run.job.pack > 1:  # The Pod's index is then not its task's.
+        variables = [{"name": "JOB_COMPLETION_INDEX", "value": _TASK_MARK}]
+        for each in main["env"]:
+            is_index = INDEX in str(each.get("valueFrom")) and each["name"] != "GPULANE_UNIT"
+            variables.append({"name": each["name"], "value": _TASK_MARK} if is_index else each)
+        main["env"] = variables
+
+
+def _match_sidecar(spec: Manifest, main: Manifest) -> None:
+    """Give the sidecar the task's rights, and keep it from lowering the Pod's class of service."""
+    sidecar = spec["initContainers"][0]
+    placement.hide_gpus(sidecar)
+    if "securityContext" in main:
+        sidecar.setdefault("securityContext", main["securityContext"])
+    if all(_is_guaranteed(each) for each in placement.containers_of(spec) if each is not sidecar):
+        sidecar["resources"]["requests"] = dict(sidecar["resources"]["limits"])
+
+
+def _is_guaranteed(container: Manifest) -> bool:
+    """Whether the container has limits of CPU and memory, and asks for all of those."""
+    given = container.get("resources") or {}
+    limits = given.get("limits") or {}
+    requests = limits | (given.get("requests") or {})
+    return all(
+        name in limits and nodes.amount(limits[name]) == nodes.amount(requests[name])
+        for name in ("cpu", "memory")
+    )
 
 
 def main_container(spec: Manifest) -> Manifest:
@@ -202,7 +245,7 @@ def main_container(spec: Manifest) -> Manifest:
     return found
 
 
-def _check(run: Run, has_depot: bool) -> None:
+def _check(run: Run, settings: KubernetesSettings, has_depot: bool) -> None:
     """Refuses what Kubernetes can't honour."""
     job = run.job
     if job.image and needs_apptainer(job.image):
@@ -220,21 +263,28 @@ def _check(run: Run, has_depot: bool) -> None:
             "Kubernetes can't honour 'workdir' for a job whose script is sent along",
             fix="Leave workdir out, or name the script by its path in the image.",
         )
-    _check_native(job, has_depot)
+    _check_native(job, settings, has_depot)
     if not has_launcher(run):
         _check_without_launcher(run)
 
 
-def _check_native(job: Job, has_depot: bool) -> None:
+def _check_native(job: Job, settings: KubernetesSettings, has_depot: bool) -> None:
     """Refuses fields of the Job that gpulane needs, or that would break a pack."""
     extras = native.extras(job)
-    if taken := _OWN_FIELDS.keys() & {*extras.metadata, *extras.spec}:
-        field = min(taken)
-        raise Refused(f"'native' can't set the Job's {field}", fix=_OWN_FIELDS[field])
+    for field in sorted(_OWN_FIELDS.keys() & {*extras.metadata, *extras.spec}):
+        if field.startswith("completion") or not job.is_written(_OWN_FIELDS[field]):
+            raise Refused(
+                f"'native' can't set the Job's {field}", fix=f"Use '{_OWN_FIELDS[field]}'."
+            )
+    if "template" in extras.spec:
+        raise Refused(
+            "'native' can't set the Job's template",
+            fix="Give its parts without 'job', as in spec: {priorityClassName: low}.",
+        )
     if job.pack > 1 and (policies := extras.spec.keys() & {"podFailurePolicy", "successPolicy"}):
         raise Refused(f"Kubernetes can't honour 'pack' under a {min(policies)}, which counts Pods")
-    may_be_suspended = extras.spec.get("suspend") or _QUEUE in (extras.metadata.get("labels") or ())
-    if job.pack > 1 and may_be_suspended and not has_depot:
+    is_queued = settings.queue or kueue.QUEUE in (extras.metadata.get("labels") or ())
+    if job.pack > 1 and (is_queued or extras.spec.get("suspend")) and not has_depot:
         raise Refused(
             "Kubernetes can't honour 'pack' without a file Pod in a Job that a queue may suspend, "
             "since finished tasks would run again",
@@ -270,34 +320,37 @@ def _is_index(job: Job, name: str) -> bool:
 def _command(run: Run) -> list[str]:
     """The command that starts sh/pod.sh. Kubernetes fills in each $(NAME)."""
     place = ["$(GPULANE_UNIT)", "$(GPULANE_RESTARTS)", "$(GPULANE_FAILURES)"]
-    words = [run.round, *place, run.job.grace_s or _GRACE_S, run.job.pack, run.count]
+    words = [run.round, *place, _grace_s(run.job), run.job.pack, run.count]
     return ["/bin/sh", f"{GIVEN}/pod.sh", *map(str, words)]
 
 
-def _template(
-    run: Run, settings: KubernetesSettings, known: Sequence[Manifest] | None, has_depot: bool
-) -> Manifest:
-    """The Pod's template, before `native` is applied."""
+def _grace_s(job: Job) -> int:
+    """The seconds that a task has between SIGTERM and SIGKILL."""
+    if job.grace_s or not job.as_written:
+        return job.grace_s or _GRACE_S
+    given = native.extras(job).pod.get("terminationGracePeriodSeconds")
+    return given if isinstance(given, int) else _KUBERNETES_GRACE_S
+
+
+def _template(run: Run, settings: KubernetesSettings, has_depot: bool) -> Manifest:
+    """The Pod's template, before `native` is applied. A manifest's gets none of our defaults."""
     job = run.job
-    memory = {"memory": memory_text(job.memory_mib)} if job.memory_mib else {}
-    gpus = {gpu_resource(job, known): job.gpus.count} if job.gpus.count else {}
-    pairs = [shared_memory(job.memory_mib), *map(_volume, job.mounts, range(len(job.mounts)))]
+    pairs = [] if job.as_written else [shared_memory(job.memory_mib)]
+    pairs += map(_volume, job.mounts, range(len(job.mounts)))
     main = {
         "name": MAIN,
         "image": (job.image or settings.image).removeprefix("docker://"),
-        "resources": {
-            "requests": ({"cpu": job.cpus} if job.cpus else {}) | memory,
-            "limits": gpus | memory,
-        },
+        "resources": resources(job),
         "volumeMounts": [mount for _, mount in pairs],
     }
     spec = {
         "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": job.grace_s or _GRACE_S,
-        "enableServiceLinks": False,
+        "terminationGracePeriodSeconds": _grace_s(job),
         "containers": [main],
         "volumes": [volume for volume, _ in pairs],
     }
+    if not job.as_written:
+        spec["enableServiceLinks"] = False
     if has_launcher(run):
         _add_launcher(run, spec, main, settings, has_depot)
     else:
@@ -326,7 +379,7 @@ def _add_launcher(
     main["volumeMounts"] += mounts
     spec["volumes"] += [
         {"name": "gpulane-run", "emptyDir": {}},
-        {"name": "gpulane-job", "secret": {"secretName": job_name(run)}},
+        {"name": "gpulane-job", "secret": {"secretName": round_name(run)}},
     ]
     if has_depot:
         spec["terminationGracePeriodSeconds"] += _HAND_IN_S
@@ -349,11 +402,13 @@ def _sidecar(settings: KubernetesSettings) -> Manifest:
 def _add_own_command(run: Run, spec: Manifest, main: Manifest) -> None:
     """Has Kubernetes do the launcher's work for an image that runs its own command."""
     job = run.job
-    variables = {"GPULANE_JOB": run.id, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+    variables = {"GPULANE_JOB": run.id}
+    if not job.as_written:
+        variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     main["env"] = [{"name": name, "value": value} for name, value in variables.items()]
     counters = ("GPULANE_TASK", *job.variables)
     main["env"] += _from_fields(dict.fromkeys(counters, f"metadata.annotations['{INDEX}']"))
-    main["envFrom"] = [{"secretRef": {"name": job_name(run)}}]
+    main["envFrom"] = [{"secretRef": {"name": round_name(run)}}]
     if run.has_remote_workdir:
         main["workingDir"] = job.workdir
     if job.time_s:
@@ -375,37 +430,3 @@ def _volume(mount: Mount, number: int) -> tuple[Manifest, Manifest]:
     if inside:
         use["subPath"] = inside
     return volume | {"persistentVolumeClaim": {"claimName": claim}}, use
-
-
-def _node_choices(job: Job, known: Sequence[Manifest] | None) -> list[placement.Choice]:
-    """What a node must be, for the job's hosts and its cards."""
-    choices = [placement.named_nodes(_node_names(job, known))] if job.hosts else []
-    if not job.gpus.count:
-        return choices
-    if (resource := gpu_resource(job, known)) != placement.GPU:
-        return choices + placement.card_choices(job.gpus, (), resource)
-    likely = [label for model in job.gpus.models for label in product_labels(model)]
-    labels = (re.sub(r"[^A-Za-z0-9._-]+", "-", label).strip("._-") for label in likely)
-    products = [*dict.fromkeys([*_matching_products(job, known), *filter(None, labels)])]
-    return choices + placement.card_choices(job.gpus, products)
-
-
-def _matching_products(job: Job, known: Sequence[Manifest] | None) -> list[str]:
-    """The product labels of the known nodes whose cards are of a model that the job names."""
-    labels = (node["metadata"].get("labels", {}) for node in known or ())
-    cards = {each.get("nvidia.com/gpu.product", ""): each for each in labels}
-    return [
-        product
-        for product, each in sorted(cards.items())
-        for model in job.gpus.models
-        if model_matches(
-            model, Gpu(name=nodes.card_name(product), memory_mib=nodes.card_memory(each))
-        )
-    ]
-
-
-def _node_names(job: Job, known: Sequence[Manifest] | None) -> list[str]:
-    """The job's hosts, and the full names of the known nodes that have those as short names."""
-    names = (node["metadata"]["name"] for node in known or ())
-    in_full = [name for name in names if name.partition(".")[0] in job.hosts]
-    return [*dict.fromkeys([*job.hosts, *in_full])]

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from gpulane.launch.site import Run
 from gpulane.schedulers.kubernetes.connection import Manifest
 from gpulane.schedulers.kubernetes.format.write import object_name
+from gpulane.schedulers.kubernetes.jobs import native
 
-MAIN = "main"  # the task's container
+MAIN = native.MAIN
 SIDECAR = "gpulane-sidecar"  # runs sidecar.sh beside it
 TOKEN, ROUND = "gpulane/token", "gpulane/round"
 # The annotations in which Kubernetes gives a Pod its unit, and counts that unit's earlier Pods.
@@ -25,9 +26,16 @@ def stem(run: Run) -> str:
     return f"{object_name(run.job.name or 'gpulane', 24)}-{run.id}-{run.token[:6]}"
 
 
-def job_name(run: Run) -> str:
-    """The name of the round's Job, and of its Secret."""
+def round_name(run: Run) -> str:
+    """The name of the round's Secret, and of its template for claims."""
     return f"{stem(run)}-r{run.round}" if run.round > 1 else stem(run)
+
+
+def job_name(run: Run) -> str:
+    """The name of the round's Job. A manifest whose Pods are found by its name keeps that."""
+    if run.job.is_written("name"):
+        return str(native.extras(run.job).metadata["name"])
+    return round_name(run)
 
 
 def own_labels(run: Run) -> dict[str, str]:

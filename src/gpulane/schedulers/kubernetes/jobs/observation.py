@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property, partial
+from functools import cached_property
 
 import msgspec
 from msgspec import Struct
@@ -16,7 +16,7 @@ from msgspec import Struct
 from gpulane.errors import Refused, Unreachable
 from gpulane.job.reason import Reason, ReasonCode
 from gpulane.job.task import Task
-from gpulane.schedulers.kubernetes import trouble
+from gpulane.schedulers.kubernetes import kueue, trouble
 from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest, Rejected
 from gpulane.schedulers.kubernetes.jobs import disks, failure_policy, labels, results
 from gpulane.schedulers.kubernetes.jobs.depot import Depot, KeptLog
@@ -261,10 +261,13 @@ class Observation:
         placed = [pod for pod in waiting if pod.host]
         unplaced = [pod for pod in waiting if not pod.host]
         may_grow = self._has_started_pods or self.handle.force
+        is_patient = self.run.job.as_written is not None  # as it would be under kubectl
         found: list[tuple[TaskPod | None, Trouble]] = []
         for pod in placed + unplaced[:1]:  # Those without a node all wait for the same reason.
-            events = partial(trouble.events_of, self.cluster, pod.manifest)
-            if hindrance := trouble.of_pod(pod.manifest, events, may_grow=may_grow):
+            hindrance = trouble.of_pod_in(
+                self.cluster, pod.manifest, may_grow=may_grow, is_patient=is_patient
+            )
+            if hindrance:
                 found.append((pod, hindrance))
         return found
 
@@ -273,8 +276,7 @@ class Observation:
         if not self.manifest or failure_policy.is_finished(self.manifest):
             return None
         if failure_policy.is_suspended(self.manifest):
-            cause = "its Job is suspended, by a queue such as Kueue or by hand"
-            return Trouble(cause, code=ReasonCode.SUSPENDED)
+            return kueue.why_suspended(self.cluster, self.manifest)
         events = trouble.events_of(self.cluster, self.manifest)
         if events and events[-1].get("reason") == "FailedCreate":
             return trouble.of_creation(events[-1]["message"])

@@ -16,10 +16,11 @@ import msgspec
 from gpulane.backoff import Backoff
 from gpulane.errors import BadInput, Refused, Unreachable
 from gpulane.gpu.card import Host
+from gpulane.job.model import Job
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.schedulers.kubernetes.connection import Address, ApiServer, Manifest
-from gpulane.schedulers.kubernetes.jobs import disks, labels, native, shell, upkeep
+from gpulane.schedulers.kubernetes.jobs import disks, labels, native, shell, trial, upkeep
 from gpulane.schedulers.kubernetes.jobs.depot import Depot, state_in
 from gpulane.schedulers.kubernetes.jobs.file_pod import DeadFilePod
 from gpulane.schedulers.kubernetes.jobs.file_pod_choice import NoFilePod
@@ -34,12 +35,12 @@ from gpulane.schedulers.kubernetes.jobs.submission import (
     send_round,
 )
 from gpulane.schedulers.kubernetes.jobs.waiting_folders import WaitingFolders
-from gpulane.schedulers.kubernetes.nodes import hosts_with_holders
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
+from gpulane.schedulers.kubernetes.survey import hosts_with_holders
 from gpulane.schedulers.kubernetes.watch import ChangeSignal
 from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob, TargetEntry
-from gpulane.targets.contract import Receipt, Submission, Target
+from gpulane.targets.contract import Receipt, SiteAdvice, Submission, Target
 from gpulane.targets.files.cache import Cache
 from gpulane.targets.files.disk import Disk
 
@@ -81,6 +82,11 @@ class KubernetesTarget(Target[KubernetesHandle, KubernetesRequest]):
     def hosts(self) -> list[Host]:
         return hosts_with_holders(self._namespace(Address.of(self.settings)).cluster)
 
+    def try_out(self, defaults: Job) -> list[SiteAdvice]:
+        with _asking():
+            cluster = self._namespace(Address.of(self.settings)).cluster
+            return trial.try_out(cluster, self.settings, defaults)
+
     def close(self) -> None:
         for namespace in list(self._namespaces.values()):
             namespace.close()
@@ -99,6 +105,7 @@ class KubernetesTarget(Target[KubernetesHandle, KubernetesRequest]):
                     return send_round(submission, request, depot)
                 except NoFilePod as error:
                     had_claim = bool(request.file_pod and request.file_pod.has_claim)
+                    had_claim &= error.may_be_the_claim
                     has_files = submission.run.job.self_contained or depot.state.had_files
                     if has_files or (self.settings.keep_logs == "always" and not had_claim):
                         raise

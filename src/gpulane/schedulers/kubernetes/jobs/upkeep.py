@@ -81,10 +81,13 @@ def lost_files(job: StoredJob, depot: Depot, tasks: Sequence[Task]) -> str | Non
 
 
 def discard(depot: Depot) -> None:
-    """Delete the Jobs and Secrets of all a job's rounds, and its depot."""
+    """Delete the objects of all a job's rounds, and its depot."""
     cluster, selector = depot.cluster, f"{labels.TOKEN}={depot.run.token}"
-    for resource in ("jobs", "secrets"):
-        for each in cluster.items(cluster.path(resource), labelSelector=selector):
+    owned = {r: cluster.items(cluster.path(r), labelSelector=selector) for r in ("jobs", "secrets")}
+    templates = "resourceclaimtemplates"
+    owned[templates] = cluster.visible(templates, labelSelector=selector)
+    for resource, objects in owned.items():
+        for each in objects:
             with suppress(Conflict):
                 cluster.delete_as_seen(cluster.path(resource, each["metadata"]["name"]), each)
     depot.remove()

@@ -130,6 +130,7 @@ before_command() {
     fi
     # While this file exists, the folder may hold what the depot lacks. The sidecar reads it.
     echo "$gpulane_position $gpulane_attempt" >$_own/attempt
+    restore_variables
 }
 
 after_unit() {

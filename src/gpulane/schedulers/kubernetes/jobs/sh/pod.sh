@@ -1,7 +1,7 @@
 #!/bin/sh
 # The first process of a task's container. It fetches the inputs, then runs each task of its unit
 # under the launcher, and sends the log to the depot as it grows.
-# Arguments: ROUND UNIT EVICTIONS FAILURES GRACE PACK COUNT
+# Arguments: ROUND UNIT EVICTIONS FAILURES GRACE PACK COUNT, and then a manifest's own command.
 # shellcheck disable=SC1091,SC2015,SC2034,SC2086,SC2154,SC2317,SC3013
 
 _container_variables=$(export -p)
@@ -74,6 +74,27 @@ add_missing_tools() {
         mkdir -p $_own/tools && ln -s ../busybox $_own/tools/$tool
     done
     [ ! -d $_own/tools ] || PATH=$PATH:$_own/tools
+}
+
+# Notes a manifest's own command for written.sh, as quoted words. Before it stand the variables that
+# sh would drop for their names, and those that hold the mark for the task's index.
+note_command() (
+    export LC_ALL=C
+    tr '\000\n' '\n\001' </proc/$$/environ |
+        sed "/^[A-Za-z_][A-Za-z0-9_]*=/{/@gpulane-task@/!d;}; s/'/'\\\\''/g; s/^/'/; s/\$/' \\\\/" |
+        sed '1s/^/env /' | tr '\001' '\n'
+    for word; do
+        printf '%s\n' "$word" | sed "s/'/'\\\\''/g; 1s/^/'/; \$s/\$/' \\\\/"
+    done
+    echo ';'
+)
+
+# Passes on to a manifest's command the signals that it would get as the container's first process.
+pass_signals_on() {
+    for signal in HUP INT QUIT USR1 USR2 WINCH; do
+        # shellcheck disable=SC2064
+        trap "read -r first <$_own/first && kill -s $signal \"\$first\"" $signal
+    done
 }
 
 # Sends what is new of this task's log. Argument: `last` to close the log. After a part has been
@@ -184,6 +205,12 @@ if [ -e $_given/depot ]; then
     echo 0 >$_own/sent
 fi
 [ ! -e $_given/inputs.tar ] || ln -s $_given/inputs.tar $_own
+
+if [ -e $_given/written.sh ]; then
+    shift 7
+    note_command "$@" >$_own/words
+    pass_signals_on
+fi
 
 trap stop TERM
 while [ "$position" -lt $end ] && [ -z "$stopping" ]; do

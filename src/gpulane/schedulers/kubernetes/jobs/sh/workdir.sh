@@ -8,9 +8,9 @@ is_system_folder() {
 }
 
 # Decides whether tasks run in the image's working folder. The root of a plain image holds nothing
-# that a program could want, so its tasks get a folder of their own.
+# that a program could want, so its tasks get a folder of their own, unless they are a manifest's.
 choose_workdir() {
-    if [ "$PWD" = / ]; then
+    if [ "$PWD" = / ] && [ ! -e $_given/written.sh ]; then
         for entry in /*; do
             is_system_folder "$entry" || [ -z "$(ls -A "$entry")" ] || { ln -s / $_own/workdir; return; }
         done
