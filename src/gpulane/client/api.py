@@ -114,7 +114,7 @@ class Client:
     def show(self, file: Source = None, *, on: On = None, **keys: object) -> Shown:
         """The job as gpulane reads it. Here and below, `keys` override the file's keys."""
         with self._resources.context() as context:
-            described = _describe(context, file, keys, on)
+            described = _describe(context, file, keys, on, runs=False)
         return shown(checked(described, needs_command=described.format == "gpulane"))
 
     def dry_run(
@@ -552,10 +552,17 @@ class Client:
             self._monitor.through_outage(partial(deliver, job=job), deadline)
 
 
-def _describe(context: Context, file: Source, keys: Mapping[str, object], on: On) -> Description:
+def _describe(
+    context: Context, file: Source, keys: Mapping[str, object], on: On, *, runs: bool = True
+) -> Description:
     if isinstance(file, Description):
         return file
-    return describe(file, keys, lambda argv: context.target(context.named(on).entry).query(argv))
+
+    def ask(argv: Sequence[str]) -> str | None:
+        return context.target(context.named(on).entry).query(argv)
+
+    bound_for = context.named(on).entry.scheduler if runs and file is not None else None
+    return describe(file, keys, ask, bound_for)
 
 
 def _known(context: Context, job: JobId) -> StoredJob:

@@ -28,17 +28,19 @@ def describe(
     file: JobFile,
     keys: Mapping[str, object],
     ask: Callable[[Sequence[str]], str | None] | None = None,
+    bound_for: str | None = None,
 ) -> Description:
     """Read `file`, if there is one, and override its keys with `keys`. Raises BadInput.
 
-    `ask` runs a query on the target, for a file whose meaning depends on the site.
+    `ask` runs a query on the target, for a file whose meaning depends on the site. `bound_for`
+    names the scheduler that will run the job.
     """
     described = Description()
     if file is not None:
         from gpulane.formats.detection import read_any
 
         text = file if isinstance(file, Text) else read_text(file)
-        described = read_any(text, _installed_formats, ask)
+        described = read_any(text, _installed_formats, ask, bound_for)
     values = {key: Value.of(value, key) for key, value in keys.items()}
     arguments = values.pop("args", None)
     described = overridden(described, values)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from gpulane.config.text import Text
@@ -17,16 +17,21 @@ _FIRST_LINE = r"(?m)^([ \t]*)(?!#|//|---|%[A-Z]|\s)(.+)"
 # The three words also start statements of an HTCondor submit file, as in "include : file".
 _YAML_KEY = r"""(?!(?:include|error|warning)\b)["']?[\w./-]+["']?[ \t]*:(?:\s|$)|\{"""
 # Schedulers that are worth naming when no installed format reads their scripts, by marker.
+_MOST_UNREAD = 10
 _UNREAD_SCHEDULERS = {"COBALT": "Cobalt", "OAR": "OAR", "PJM": "PJM"}
 
 
 def read_any(
-    text: Text, installed: Callable[[], Sequence[NamedFormat]], ask: Ask | None = None
+    text: Text,
+    installed: Callable[[], Sequence[NamedFormat]],
+    ask: Ask | None = None,
+    bound_for: str | None = None,
 ) -> Description:
     """Read a job file of any format. Raises BadInput if it is none, or is faulty.
 
     `installed` gives the formats. That takes time, so it is not called for a valid gpulane file.
-    `ask` is for a reader whose file's meaning depends on the site.
+    `ask` is for a reader whose file's meaning depends on the site. `bound_for` names the scheduler
+    that will run the job, which is left to judge what can't be read in a script of its own.
     """
     first = re.search(_FIRST_LINE, text.content)
     if first and re.match(_YAML_KEY, first[2]):
@@ -46,20 +51,39 @@ def read_any(
         or _with_most_directives(text.content, formats)
         or _most_alike(text, first, formats, is_yaml=False)
     )
+    if named and named.name == bound_for:
+        return _read_at_home(text, named, ask)
     if named:
         return _read_native(text, named, ask)
     _refuse_if_script(text, formats)
     return read_job_file(text)
 
 
-def _read_native(text: Text, named: NamedFormat, ask: Ask | None) -> Description:
+def _read_at_home(text: Text, named: NamedFormat, ask: Ask | None) -> Description:
+    """Read a file again without each line that its reader refuses, if the reader can do without."""
+    errors: dict[str, BadInput] = {}
+    while True:
+        try:
+            described = _read_native(text, named, ask, unread=errors)
+            break
+        except BadInput as error:
+            if not error.where or error.where in errors or len(errors) == _MOST_UNREAD:
+                raise
+            errors[error.where] = error
+    left = f"; the line goes to {named.title} as it is"
+    return described.warn(*(f"{where}: {error.message}{left}" for where, error in errors.items()))
+
+
+def _read_native(
+    text: Text, named: NamedFormat, ask: Ask | None, unread: Collection[str] = ()
+) -> Description:
     from gpulane.formats.reader import Reading
 
     if named.format.read is None:
         raise BadInput(
             f"this is a file for {named.title}, which gpulane can't read", where=text.origin
         )
-    reading = Reading(text, named.name, ask)
+    reading = Reading(text, named.name, ask, unread)
     named.format.read(reading)
     return reading.description()
 

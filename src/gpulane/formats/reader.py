@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 from typing import Any
 
@@ -59,10 +59,14 @@ class Reading:
     Each `where` below is a place for messages, usually from `at`.
     """
 
-    def __init__(self, text: Text, format: str, ask: Ask | None = None) -> None:
+    def __init__(
+        self, text: Text, format: str, ask: Ask | None = None, unread: Collection[str] = ()
+    ) -> None:
         self.text = text
         self.format = format
         self._ask = ask
+        # The lines that a reader has refused before. It may `keep` their requests without reading.
+        self.unread = unread
         self.job = Job(gpus=GpuRequest(count=0))
         self.terms = NativeTerms()
         self.places: dict[str, str] = {}

@@ -16,6 +16,7 @@ CORPUS = {
     "total": "--gpus=1 -J 'two words' --comment=\"a 'b'\"",
     "typed": "--gpus-per-node=a100:2 -c 2 --mem-per-cpu=100",
     "spread": "--ntasks=4 --gpus-per-task=1",
+    "implied": "--ntasks=4 --ntasks-per-node=2",
     "per gpu": "-G t4:2 --cpus-per-gpu=2 --mem-per-gpu=200M",
     "two nodes": "-N2 --ntasks-per-node=2 --gres=gpu:1 \\\n#SBATCH -t 1-2 --time-min=5",
     "whole node": "--exclusive --mem=0",
@@ -149,3 +150,16 @@ def test_gpus_that_a_job_s_own_options_ask_for_are_not_hidden(user):
     for option in ("--gres=gpu:2", "--exclusive"):
         flags = ["--gpus", "0", f"--native=slurm={option}", "-c", "echo $CUDA_VISIBLE_DEVICES"]
         assert user.gpulane("run", *flags).stdout == "0,1\n"
+
+
+def test_what_gpulane_can_t_read_is_left_to_slurm(user):
+    file = script(
+        user, "--mem=+200M -a 4,\n#SBATCH --comment\n#SBATCH --x", "echo $SLURM_MEM_PER_NODE"
+    )
+    done = user.gpulane("run", file)
+    assert done.stdout == "200\n" and "job.sbatch:2" in done.stderr
+    assert "job.sbatch:2" in user.gpulane("run", file, "--on", "local", code=125).stderr
+    refusal = user.gpulane("submit", script(user, "--mem=lots", "true"), code=2).stderr
+    assert "job.sbatch:2" in refusal and "Slurm refused" in refusal
+    many = user.json("submit", "--dry-run", script(user, "-n 1024 --gpus-per-task=1", "true"))
+    assert "--ntasks=1024\n#SBATCH --gpus-per-task=1\n" in many["files"]["job.1.sbatch"]

@@ -104,6 +104,11 @@ class SiteResources:
         self._left = requests(options)
         hard = [option for option in options if not option.is_soft]
         self._environment = next((o for o in reversed(hard) if o.name == "-pe"), None)
+        # What can't be read is the site's to judge.
+        for name, request in list(self._left.items()):
+            if request.where in reading.unread:
+                reading.keep(request.text, request.where)
+                del self._left[name]
         self._queue = next((o for o in reversed(hard) if o.name == "-q"), None)
         self._slots = 1
 

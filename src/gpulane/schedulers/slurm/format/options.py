@@ -103,7 +103,7 @@ def read_options(reading: Reading) -> Iterator[SbatchOption]:
         if text.startswith("--") and len(text) > 2:
             yield _long_option(reading, word, words)
         elif text.startswith("-") and len(text) > 1:
-            yield from _short_options(word, words)
+            yield from _short_options(reading, word, words)
         else:
             fix = "Quote a value that holds spaces, and put none around '='."
             if text.startswith(("\u2013", "\u2014", "\u2212")):
@@ -150,11 +150,11 @@ def _long_option(reading: Reading, word: Value, rest: list[Value]) -> SbatchOpti
         return SbatchOption(name, value, word.where)
     follows = bool(rest) and rest[-1].where == word.where and str(rest[-1].data)[:1] != "-"
     if name in _VALUED or (name not in _SWITCHES and follows):
-        return SbatchOption(name, _next_value(word, rest), word.where)
+        return SbatchOption(name, _next_value(reading, word, rest), word.where)
     return SbatchOption(name, None, word.where)
 
 
-def _short_options(word: Value, rest: list[Value]) -> Iterator[SbatchOption]:
+def _short_options(reading: Reading, word: Value, rest: list[Value]) -> Iterator[SbatchOption]:
     """Read a run of letters such as `-vN2`, whose last may take a value."""
     letters = str(word.data)[1:]
     for position, letter in enumerate(letters, 1):
@@ -162,16 +162,18 @@ def _short_options(word: Value, rest: list[Value]) -> Iterator[SbatchOption]:
             raise word.error(
                 f"sbatch has no option -{letter}", "Write a long option with two dashes."
             )
-        if LONG_NAMES[letter] in _VALUED:
+        if LONG_NAMES[letter] in _VALUED or letters[position - 1 :] == "koff":
             yield SbatchOption(
-                LONG_NAMES[letter], letters[position:] or _next_value(word, rest), word.where
+                LONG_NAMES[letter],
+                letters[position:] or _next_value(reading, word, rest),
+                word.where,
             )
             return
         yield SbatchOption(LONG_NAMES[letter], None, word.where)
 
 
-def _next_value(word: Value, rest: list[Value]) -> str:
-    """Pop an option's value, which must be on the same line."""
-    if not rest or rest[-1].where != word.where:
+def _next_value(reading: Reading, word: Value, rest: list[Value]) -> str:
+    """Pop an option's value. sbatch takes it from the next line too, which is seldom meant."""
+    if not rest or (rest[-1].where != word.where and word.where not in reading.unread):
         raise word.error(f"{brief(str(word.data))} needs a value")
     return str(rest.pop().data)

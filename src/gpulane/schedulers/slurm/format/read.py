@@ -13,7 +13,7 @@ from gpulane.job.directives import Streams
 from gpulane.job.keys import is_settable
 from gpulane.job.model import Mount
 from gpulane.schedulers.slurm.format.options import OptionsLeft, SbatchOption, read_options
-from gpulane.schedulers.slurm.format.resources import read_resources
+from gpulane.schedulers.slurm.format.resources import keys_of, read_resources
 
 _TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{1,9}))?")
 _FILE_SYMBOL = re.compile(r"%([0-9]{0,2})([%AaJjNnstux])")
@@ -37,6 +37,7 @@ def read(reading: Reading) -> None:
         if earlier and option.name in _ADDED_UP:
             option = option._replace(value=f"{earlier.value},{option.value}")
         options[option.name] = option
+    _leave_unread(reading, options)
     placement = [options[name] for name in ("gres", "partition", "constraint") if name in options]
     _warn_of_expansions(reading, options)
     read_resources(reading, options)
@@ -56,6 +57,19 @@ def read(reading: Reading) -> None:
             reading.warn(option.where, f"{option.text} is ignored: gpulane runs sbatch itself")
         else:
             reading.keep(option.text, option.where)
+
+
+def _leave_unread(reading: Reading, options: OptionsLeft) -> None:
+    """Keep for Slurm the amounts on lines that can't be read, and drop options with empty paths."""
+    for name, option in list(options.items()):
+        if option.where not in reading.unread:
+            continue
+        if (name != "array" and _AMOUNT.match(name)) or name.startswith(("tres", "container")):
+            keys = {"time": ("time",), "mem": ("memory",)}.get(name.partition("-")[0])
+            reading.keep(option.text, option.where, *(keys or keys_of(option, has_ranks=True)))
+            del options[name]
+        elif option.value == "":
+            del options[name]
 
 
 def parse_time(value: Value) -> int | None:
@@ -119,10 +133,10 @@ def _read_signal(reading: Reading, options: OptionsLeft) -> None:
 def _read_array(reading: Reading, options: OptionsLeft) -> None:
     if not (option := options.pop("array", None)):
         return
-    listed, percent, throttle = (option.value or "").partition("%")
-    spans = batch_script.index_ranges(Value(listed.strip("[]"), option.where), "0-15 or 1-9:2")
+    listed, _, throttle = (option.value or "").partition("%")
+    spans = batch_script.index_ranges(Value(listed.strip("[], "), option.where), "0-15 or 1-9:2")
     batch_script.set_indices(reading, spans, option.where)
-    if percent and (most := Value(throttle, option.where).whole(0, limits.TASKS)):
+    if throttle and (most := Value(throttle, option.where).whole(0, limits.TASKS)):
         reading.set("max_parallel", option.where, max_parallel=most)
     reading.keep(option.text, option.where, "array", unless=ARRAY_RIVALS)
 

@@ -39,13 +39,13 @@ def read_resources(reading: Reading, options: OptionsLeft) -> None:
     cpus = _cpus(reading, options, layout, gpus)
     _memory(reading, options, cpus, gpus)
     for name, option in as_written.items():
-        if name not in options and (keys := _keys_of(option, has_ranks=(ranks or 1) > 1)):
+        if name not in options and (keys := keys_of(option, has_ranks=(ranks or 1) > 1)):
             reading.keep(option.text, option.where, *keys)
         if name.startswith("ntasks") and ranks == 1:  # it stays even beside a flag for the CPUs
             reading.keep(option.text, option.where, "ranks")
 
 
-def _keys_of(option: SbatchOption, *, has_ranks: bool) -> tuple[str, ...]:
+def keys_of(option: SbatchOption, *, has_ranks: bool) -> tuple[str, ...]:
     """The job keys that stand for an option here. A flag for any of them replaces it."""
     name, items = option.name, (option.value or "").split(",")
     if name in ("gres", "tres-per-task"):
