@@ -50,6 +50,24 @@ def test_text_stays_text(site):
     assert site.status("last")["name"] == text
 
 
+def is_beside(site):
+    """Whether the target's tasks see the user's own files."""
+    return site.env["GPULANE_TARGET"] in ("local", "toyq", "slurm", "gridengine")
+
+
+def test_a_job_beside_the_user_s_files_has_the_submitter_s_environment_in_every_round(site):
+    if not is_beside(site):
+        pytest.skip("nothing is inherited there")
+    site.write("venv/mytool", '#!/bin/bash\necho "$(greet) $id $LC_ALL"; [ -e fixed ]\n', 0o755)
+    activated = {"PATH": f"{site.folder}/venv:{site.env['PATH']}", "id": "7", "LC_ALL": "C.UTF-8"}
+    activated["BASH_FUNC_greet%%"] = "() { echo hello\n}"
+    assert site.gpulane("run", "--", "mytool", env=activated, code=1).stdout == "hello 7 C.UTF-8\n"
+    site.write("fixed", "")
+    site.gpulane("retry", "last")
+    site.gpulane("wait", "last")
+    assert site.gpulane("logs", "last").stdout == "hello 7 C.UTF-8\n" * 2
+
+
 def test_secrets_travel_but_are_never_printed(site, honours):
     site.env |= {"TOKEN": "s3cret 'value'", "UNRELATED": "stays here"}
     flags = ["--pass-env", "TOKEN", "-c", 'echo "$TOKEN/$UNRELATED"']
@@ -59,7 +77,7 @@ def test_secrets_travel_but_are_never_printed(site, honours):
         flags = ["--on", "consenting", *flags]
     preview = site.gpulane("run", "--dry-run", *flags)
     assert "s3cret" not in preview.stdout + preview.stderr
-    inherited = "stays here" if site.scheduler == "local" else ""
+    inherited = "stays here" if is_beside(site) else ""
     done = site.gpulane("--debug", "run", *flags)
     assert done.stdout == f"s3cret 'value'/{inherited}\n"
     assert "s3cret" not in done.stderr and b64encode(b"s3cret").decode() not in done.stderr

@@ -176,6 +176,14 @@ def test_flags_beat_the_file_which_beats_a_target_s_defaults():
     assert job.env == {"A": "file", "B": "flag", "C": "site"}
 
 
+def test_a_target_s_default_setup_comes_before_the_job_s():
+    defaults = values(setup="module load cuda")
+    assert with_defaults(read("command: x"), defaults).job.setup == "module load cuda"
+    assert (
+        with_defaults(read("command: x\nsetup: . v"), defaults).job.setup == "module load cuda\n. v"
+    )
+
+
 def test_a_placeholder_that_will_not_expand_is_pointed_out():
     assert '"$lr"' in read("command: echo {{lr}}\nsweep: {lr: [1]}").warnings[0]
     assert "{{rl}}" in read("command: [echo, '{{rl}}']\nsweep: {lr: [1]}").warnings[0]

@@ -10,6 +10,9 @@ from msgspec.structs import replace
 from gpulane.formats import template
 from gpulane.job.directives import NativeTerms, Streams
 from gpulane.job.model import Job
+from gpulane.launch.command import FIND_MODULE, uses_modules
+
+_EXPORT_MODULE = '[ -z "${BASH-}" ] || export -f module ml 2>/dev/null'
 
 
 def with_script(
@@ -44,7 +47,10 @@ def with_script(
     )
     if not runs_it:
         return job
+    # Over SSH, sh has dropped the function that a login shell exports.
+    modules = [FIND_MODULE, _EXPORT_MODULE] if uses_modules(text) and not is_here else []
     lines = (
+        *modules,
         f'set -- "$_gpulane_script" {shlex.join(terms.arguments)}'.rstrip(),
         "unset _gpulane_script _gpulane_pid_file",
         terms.script_start or "",

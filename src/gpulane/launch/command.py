@@ -14,7 +14,7 @@ from gpulane.launch.site import Run
 from gpulane.launch.starts import Span, spans_of
 
 # `module` is a shell function, which only login shells define.
-_FIND_MODULE = (
+FIND_MODULE = (
     "command -v module >/dev/null || for _gl_file in /etc/profile.d/*mod*.sh; do "
     '[ ! -r "$_gl_file" ] || . "$_gl_file"; done'
 )
@@ -126,13 +126,16 @@ def _table_lines(run: Run) -> Iterator[str]:
         yield line.replace("\n", "'\"$_gl_newline\"'")
 
 
+def uses_modules(script: str) -> bool:
+    return bool(re.search(r"\b(module|ml)\s", script))
+
+
 def _setup(job: Job) -> str:
     """The job's `setup`, as shell that ends the task if any of its commands fails."""
     if not job.setup:
         return ""
     setup = f"set -e\n{job.setup}\nset +e\n"
-    uses_modules = re.search(r"\b(module|ml)\s", job.setup)
-    return f"{_FIND_MODULE}\n{setup}" if uses_modules else setup
+    return f"{FIND_MODULE}\n{setup}" if uses_modules(job.setup) else setup
 
 
 def _shell_text(text: str) -> str:

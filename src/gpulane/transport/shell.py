@@ -78,19 +78,20 @@ class Transport:
         patience_s: float = PATIENCE_S,
         logged: str | None = None,
         environment: Mapping[bytes, bytes] | None = None,
+        logs_in: bool = False,
     ) -> Reply:
         """Run one script.
 
         `feed` is its standard input. `sink` takes its output in place of the reply. `logged` is
         the command as the debug log shows it, with its reply. Without it the log has sizes alone,
         since a script that handles files may hold or print anything. `environment` replaces this
-        process's own.
+        process's own, and with `logs_in` a script over SSH gets that of a login shell.
         """
         if logged is not None and LOGGER.isEnabledFor(DEBUG):
             LOGGER.debug("on %s:\n%s", self.place, for_log(logged))
         began = time.monotonic()
         try:
-            reply = self._run(script, feed, sink, patience_s, environment)
+            reply = self._run(script, feed, sink, patience_s, environment, logs_in)
         except Unreachable as error:
             LOGGER.debug("no reply:\n%s", for_log(error.message))
             raise
@@ -122,7 +123,7 @@ class Transport:
         This script does show in process lists, so keep secrets in files.
         """
         LOGGER.debug("on a terminal of %s:\n%s", self.place, for_log(script))
-        entry = self._entry(script)
+        entry = self._entry(script, logs_in=True)
         if not self._ssh:
             return run_on_terminal(["/bin/sh", "-c", entry])
         # Octal escapes pass through any login shell's quoting.
@@ -139,10 +140,11 @@ class Transport:
         sink: Callable[[bytes], None] | None,
         patience_s: float,
         environment: Mapping[bytes, bytes] | None,
+        logs_in: bool,
     ) -> Reply:
         mark, output = new_mark(), bytearray()
         framed = f"echo {mark}; echo {mark} >&2\n(\n{script}\n)\necho {mark} $? >&2; echo {mark}"
-        lines = [_as_line(self._entry(_READ_A_LINE)), _as_line(framed)]
+        lines = [_as_line(self._entry(_READ_A_LINE, logs_in)), _as_line(framed)]
         argv = ["/bin/sh", "-c", _READ_A_LINE]
         if self._ssh:
             argv = self._ssh.command(f"sh -c '{_READ_A_LINE}'")
@@ -163,7 +165,7 @@ class Transport:
             raise self._failure(code, "".join(framed_errors) if framed_errors else said)
         return Reply(int(framed_errors[1].split()[0]), bytes(output), framed_errors[0][1:])
 
-    def _entry(self, script: str) -> str:
+    def _entry(self, script: str, logs_in: bool) -> str:
         """Runs `script` once the program is on PATH, through a login shell if it takes one."""
         program = quote(self._program)
         missing = f"echo {program} is not on PATH >&2; exit 127"
@@ -174,7 +176,9 @@ class Transport:
         inner = f"{setup}exec sh -c {quote(checked)} <&7 7<&-"
         login = "-l " if self._ssh else ""
         shell = f'exec "$(command -v bash || echo sh)" {login}-c {quote(inner)} 7<&0 </dev/null'
-        return shell if setup else f"command -v {program} >/dev/null || {shell}\n{script}"
+        return (
+            shell if setup or logs_in else f"command -v {program} >/dev/null || {shell}\n{script}"
+        )
 
     def _failure(self, code: int, said: str) -> Unreachable:
         if self._ssh and code in (0, 255):

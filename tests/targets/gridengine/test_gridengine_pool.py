@@ -151,18 +151,36 @@ def test_a_user_s_qstat_defaults_hide_no_job(user):
     assert "held" in user.status(user.submit("job.yaml"))["reason"]
 
 
-def test_unnamed_cards_are_refused_or_warned_of_until_the_target_names_them(user):
+def test_unnamed_cards_are_warned_of_until_the_target_names_them(user):
     with changed(user.bed, "-se gpu1", "-Me", "s/,gpu_model=T4//"):
         request = user.json("submit", "--dry-run", "--gpu-memory", "8GB", "--", "true")
         assert "-q cuda.q@gpu2\n" in request["files"]["job.1.qsub"]
         doubtful = user.gpulane("submit", "--dry-run", "--gpu-memory", "80GB", "--", "true")
         assert "warning: 'gpus.memory'" in doubtful.stderr
-        assert "cards" in user.gpulane("submit", "--gpus", "T4:1", "--", "true", code=2).stderr
+        assert "'gpus.model' can't steer" in user.gpulane("run", "--gpus", "T4", "-c", ":").stderr
         user.gpulane("targets", "add", "own", "--scheduler", "gridengine", "--cards", "*1=T4")
         assert (
             user.gpulane("run", "--on", "own", "--gpus", "T4:1", "-c", "uname -n").stdout
             == "gpu1\n"
         )
+
+
+def test_the_site_s_own_word_for_a_card_is_not_checked_on_the_node(user):
+    with changed(user.bed, "-se gpu1", "-Me", "s/gpu_model=T4/gpu_model=quartz/"):
+        assert user.gpulane("run", "--gpus", "quartz", "-c", "uname -n").stdout == "gpu1\n"
+
+
+def test_adding_a_target_finds_the_project_that_the_site_wants(user):
+    adding = ["targets", "add", "hpc", "--scheduler", "gridengine", "--replace"]
+    assert "takes a trial job" in user.gpulane(*adding).stderr
+    project = "name lab\\noticket 0\\nfshare 0\\nacl NONE\\nxacl NONE\\n"
+    user.bed.admin(f"printf '{project}' >/tmp/lab; qconf -Aprj /tmp/lab")
+    with changed(user.bed, "-sconf", "-Mconf", "s/^enforce_project.*/enforce_project true/"):
+        assert "--replace --project lab" in user.gpulane(*adding).stderr
+        assert "takes a trial job" in user.gpulane(*adding, "--project", "lab").stderr
+        assert not native(user, "qstat")
+        user.gpulane("run", "--on", "hpc", "--", "true")
+    user.bed.admin("qconf -dprj lab")
 
 
 def test_a_qsub_script_keeps_its_own_requests(user):

@@ -58,6 +58,13 @@ def placed(counting="HOST", native=(), **keys):
     return place(Run(id="1", token="t", job=job), site(counting), Native(job), pes, force=False)
 
 
+def test_a_site_that_denies_every_query_is_sent_the_usual_request():
+    job = Job(gpus=GpuRequest(count=2, models=("A100",)), memory_mib=1024)
+    unseen = parse_cluster("", "", GridEngineSettings())
+    found = place(Run(id="1", token="t", job=job), unseen, Native(job), {}, force=False)
+    assert found.resources == {"gpu": "2", "mem_free": "1G"} and "own card" in found.warnings[0]
+
+
 def test_hosts_count_what_is_free_and_what_is_held():
     a, b = site().hosts()
     assert [gpu.holder for gpu in a.gpus] == ["job 4 of someone"] * 3 + [None]

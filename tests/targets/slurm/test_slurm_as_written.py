@@ -163,3 +163,13 @@ def test_what_gpulane_can_t_read_is_left_to_slurm(user):
     assert "job.sbatch:2" in refusal and "Slurm refused" in refusal
     many = user.json("submit", "--dry-run", script(user, "-n 1024 --gpus-per-task=1", "true"))
     assert "--ntasks=1024\n#SBATCH --gpus-per-task=1\n" in many["files"]["job.1.sbatch"]
+
+
+def test_over_ssh_a_job_has_the_environment_of_a_login(user):
+    profile = user.bed.pool.remote_home / ".bash_profile"
+    user.gpulane("targets", "add", "hpc", "--scheduler", "slurm", "--ssh", user.bed.env["TEST_SSH"])
+    user.bed.write(profile, "echo Welcome; export FROM_LOGIN=yes\n")
+    try:
+        assert user.gpulane("run", "--on", "hpc", "-c", "echo $FROM_LOGIN").stdout == "yes\n"
+    finally:
+        user.bed.admin(["rm", profile])

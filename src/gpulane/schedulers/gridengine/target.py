@@ -21,7 +21,7 @@ from gpulane.schedulers.gridengine.node import launch_site
 from gpulane.schedulers.gridengine.settings import GridEngineSettings
 from gpulane.store.stored import StoredJob
 from gpulane.targets.batch import sending
-from gpulane.targets.batch.array import ArrayPlan, ArrayTarget
+from gpulane.targets.batch.array import ArrayPlan, ArrayTarget, unit_word
 from gpulane.targets.batch.handle import PartState
 from gpulane.targets.batch.spool import Place
 from gpulane.targets.contract import SiteAdvice, Submission
@@ -69,7 +69,7 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
                 is_judged=bool(found.instances) and not (run.job.as_written or chosen.is_site_word),
             ),
             site=launch_site(
-                site, run, self.unit_word(run), found.gpu, self._sizes_from_one(found)
+                site, run, unit_word(run, self.array_syntax), found.gpu, self._sizes_from_one(found)
             ),
             script="" if run.interactive else request.batch_script(run, options, place),
             submit_command=partial(request.submit_command, run, native),

@@ -22,7 +22,7 @@ from gpulane.schedulers.slurm.node import launch_site
 from gpulane.schedulers.slurm.placement import ANY_PARTITION, SlurmPlacement
 from gpulane.schedulers.slurm.request import Options, Spelling
 from gpulane.schedulers.slurm.settings import SlurmSettings
-from gpulane.targets.batch.array import ArrayPlan, ArrayTarget
+from gpulane.targets.batch.array import ArrayPlan, ArrayTarget, unit_word
 from gpulane.targets.batch.handle import PartState
 from gpulane.targets.batch.sending import limit_advice
 from gpulane.targets.batch.spool import Place
@@ -99,7 +99,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         ways = self._spellings(run, found, native, force=submission.force)
         must_try = ways[1:] and (submission.tries_first or run.interactive)
         way = (trial.first_taken(ways, self._attempt) if must_try else None) or ways[0]
-        script = request.batch_script(job, way.options, place, self.unit_word(run))
+        script = request.batch_script(job, way.options, place, unit_word(run, self.array_syntax))
         if (most := found.limits.job_count) and run.units > most:
             raise Refused(
                 f"Slurm holds at most {most} jobs (MaxJobCount), and this array "

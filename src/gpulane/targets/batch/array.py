@@ -65,7 +65,7 @@ class ArrayTarget(BatchTarget[H]):
     """
 
     script_suffix: ClassVar[str] = "sh"
-    array_syntax: ClassVar[ArraySyntax] = ArraySyntax("")  # for `Array.indices` and `unit_word`
+    array_syntax: ClassVar[ArraySyntax] = ArraySyntax("")  # for `Array.indices`
     # The command that lets held jobs go, given their ids with commas between. Without one, arrays
     # are sent unheld.
     release: ClassVar[Command] = ()
@@ -86,7 +86,7 @@ class ArrayTarget(BatchTarget[H]):
         place = self.spool.place(submission)
         run, plan = place.run, self.plan_arrays(submission, place)
         script, written = f"job.{run.round}.{self.script_suffix}", run.job.as_written
-        parts = _own_parts(run, plan.array_size, self.array_syntax) or split(
+        parts = own_parts(run, plan.array_size, self.array_syntax) or split(
             run.units, plan.array_size
         )
         release = self.release if plan.release is None else plan.release
@@ -114,13 +114,6 @@ class ArrayTarget(BatchTarget[H]):
             output_folders=output_folders,
         )
 
-    def unit_word(self, run: Run) -> str:
-        """A shell word for the unit of an array's element. $1 is the first unit of its part."""
-        variable, lowest = self.array_syntax.variable, self.array_syntax.lowest
-        if own := _own_indices(run):
-            return Numbering(variable, tuple(own)).task_word
-        return f'"$(($1 + {variable} - {lowest}))"' if run.job.is_array else "0"
-
     def explain(self, job: StoredJob) -> list[str]:
         if job.has_ended:
             return self.scheduler_log(job)
@@ -129,6 +122,13 @@ class ArrayTarget(BatchTarget[H]):
             return []
         hosts, reasons = self.survey_for(handle)
         return availability(self.run_of(job).job, hosts, is_judged=handle.is_judged) + reasons
+
+
+def unit_word(run: Run, syntax: ArraySyntax) -> str:
+    """A shell word for the unit of an array's element. $1 is the first unit of its part."""
+    if own := _own_indices(run):
+        return Numbering(syntax.variable, tuple(own)).task_word
+    return f'"$(($1 + {syntax.variable} - {syntax.lowest}))"' if run.job.is_array else "0"
 
 
 def _own_indices(run: Run) -> list[range]:
@@ -141,7 +141,7 @@ def _own_indices(run: Run) -> list[range]:
     return as_ranges(indices[task] for task, _ in run.again)
 
 
-def _own_parts(run: Run, most: int | None, syntax: ArraySyntax) -> list[Part]:
+def own_parts(run: Run, most: int | None, syntax: ArraySyntax) -> list[Part]:
     """The parts that hold `_own_indices`: one, or as few as the scheduler allows."""
     size, parts = most or run.units, list[Part]()
     for whole in _own_indices(run):

@@ -252,10 +252,14 @@ class BatchTarget(Target[H, BatchRequest[H]]):
                 handle, request.commands, self.id_filter, self.stall, request.submit_folder
             ),
         ]
-        environment = self._first_environment(submission)
+        # The job gets the environment that it would get from someone who had logged in.
+        passes_on = self.carries_environment or submission.run.job.is_written("environment")
+        environment = _first_environment(submission) if passes_on and self.shares_files else None
         logged = "\n".join(map(join, request.commands))
         try:
-            reply = self.transport.run("\n".join(lines), logged=logged, environment=environment)
+            reply = self.transport.run(
+                "\n".join(lines), logged=logged, environment=environment, logs_in=passes_on
+            )
         except (KeyboardInterrupt, Unreachable):
             if not self.transport.is_remote:
                 self.transport.run(sending.giving_up(handle))
@@ -337,20 +341,6 @@ class BatchTarget(Target[H, BatchRequest[H]]):
             with suppress(Unreachable):
                 self._move_out_shell_files(submission.run, handle.folder)
                 self.spool.remove(submission.folder, handle)
-
-    def _first_environment(self, submission: Submission) -> dict[bytes, bytes] | None:
-        """For a retry: the environment of the job's first round, with today's credentials."""
-        is_passed_on = self.carries_environment or submission.run.job.is_written("environment")
-        if not (self.shares_files and is_passed_on):
-            return None
-        if submission.run.round == 1:
-            submission.folder.save_environment()
-            return None
-        try:
-            first = submission.folder.environment()
-        except FileNotFoundError:  # a job of an earlier release
-            return None
-        return first | {k: v for k, v in os.environb.items() if _CREDENTIALS.fullmatch(k)}
 
     def _stage(self, submission: Submission, request: BatchRequest[H]) -> None:
         """Put in the job's folder all that the submit commands need."""
@@ -459,6 +449,18 @@ class BatchTarget(Target[H, BatchRequest[H]]):
             if other and (other.round > round or _BAD_ENDS & {*states, *other.counts}):
                 return id
         return None
+
+
+def _first_environment(submission: Submission) -> dict[bytes, bytes] | None:
+    """For a retry: the environment of round 1, which this saves, with today's credentials."""
+    if submission.run.round == 1:
+        submission.folder.save_environment()
+        return None
+    try:
+        first = submission.folder.environment()
+    except FileNotFoundError:  # a job of an earlier release
+        return None
+    return first | {k: v for k, v in os.environb.items() if _CREDENTIALS.fullmatch(k)}
 
 
 def _sent(run: Run) -> str:
