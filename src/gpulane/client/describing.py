@@ -137,6 +137,8 @@ def passed_variables(described: Description, target: AnyTarget) -> tuple[dict[st
         job.is_written("environment") or (is_beside_user and target.carries_environment)
     )
     everything = _portable_variables() if wants_all and not is_carried else set()
+    if job.image:  # it has its own, unless `pass_env` names them
+        everything -= {"PATH", "HOME", "LD_LIBRARY_PATH", "LD_PRELOAD"}
     if wants_all and is_beside_user:  # sh drops these on the way, such as bash's `module`
         everything |= {name for name in os.environ if not re.fullmatch(r"\w*", name, re.ASCII)}
     chosen = sorted(everything | (set(names) & os.environ.keys()))

@@ -189,4 +189,5 @@ def test_a_qsub_script_keeps_its_own_requests(user):
         "#!/bin/bash\n#$ -cwd -N mine\n#$ -q cuda.q@gpu2 -l gpu=1,cuda -l h_rt=0:5:0\n"
         'echo "$JOB_NAME $(uname -n) $CUDA_VISIBLE_DEVICES"\n',
     )
-    assert user.gpulane("run", "job.qsub").stdout == "mine gpu2 0\n"
+    assert user.gpulane("run", "job.qsub").stdout == "mine gpu2 \n"  # as under qsub
+    assert user.gpulane("run", "job.qsub", "--gpus", "1").stdout == "mine gpu2 0\n"

@@ -99,8 +99,10 @@ def test_a_script_that_requeues_itself_runs_again(user):
         '[ -n "$SLURM_RESTART_COUNT" ] || scontrol requeue "$SLURM_JOB_ID"'
     )
     job = user.submit(script(user, "--open-mode=append -o out", f"trap '' TERM\n{body}"))
-    until(lambda: user.status(job)["state"] == "pending" and (user.folder / "out").exists())
-    native(user, "scontrol", "update", f"job={user.status(job)['native_id']}", "StartTime=now")
+    id = user.status(job)["native_id"]
+    until(lambda: "BeginTime" in native(user, "squeue", "-j", id, "-t", "PD"), "the requeue")
+    # Slurm would wait for two minutes. Within the same second, the node refuses the job.
+    native(user, "scontrol", "update", f"job={id}", "StartTime=now+3")
     user.gpulane("wait", job)
     assert "run 0\n" in user.read("out") and user.read("out").endswith("run 1\n")
     assert user.status(job)["tasks"][0]["attempt"] == 2
@@ -158,7 +160,7 @@ def test_what_gpulane_can_t_read_is_left_to_slurm(user):
     )
     done = user.gpulane("run", file)
     assert done.stdout == "200\n" and "job.sbatch:2" in done.stderr
-    assert "job.sbatch:2" in user.gpulane("run", file, "--on", "local", code=125).stderr
+    assert "job.sbatch:3" in user.gpulane("run", file, "--on", "local", code=125).stderr
     refusal = user.gpulane("submit", script(user, "--mem=lots", "true"), code=2).stderr
     assert "job.sbatch:2" in refusal and "Slurm refused" in refusal
     many = user.json("submit", "--dry-run", script(user, "-n 1024 --gpus-per-task=1", "true"))
