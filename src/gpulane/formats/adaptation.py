@@ -132,11 +132,11 @@ class _Adaptation:
         setup = [*lines, self.job.setup] if self.job.setup else lines
         self.job = replace(self.job, setup="\n".join(setup) or None)
 
-    def variable_lines(self, *unnamed: str) -> list[str]:
+    def variable_lines(self, *unnamed: str, is_away: bool = False) -> list[str]:
         """Lines that export the source scheduler's variables: these, and those in the script."""
         files = script.redirections(self.terms.streams)
         text = f"{self.job.setup} {script.command_text(self.job)} {files}"
-        lines = self.around.variable_lines(text, unnamed)
+        lines = self.around.variable_lines(text, unnamed, is_away=is_away)
         list_hosts = self.to.format.list_hosts
         if list_hosts and self.job.nodes > 1 and any(HOSTS_VARIABLE in line for line in lines):
             lines.insert(0, f"{HOSTS_VARIABLE}=$({list_hosts})")
@@ -377,7 +377,7 @@ class _ForTarget(_Adaptation):
             own = {*self.around.always} - {*self.around.of_array}
             variables = {k: v for k, v in self.around.variables.items() if k not in own}
             self.around = replace(self.around, variables=variables)
-        outer = self.variable_lines(*self.around.always, *self.around.of_array)
+        outer = self.variable_lines(*self.around.always, *self.around.of_array, is_away=True)
         inner = self.program_lines()
         if not self.is_home and _USES_MODULES.search(script.command_text(self.job)):
             outer.append(_STAND_IN_FOR_MODULES)
