@@ -13,10 +13,21 @@ from gpulane.formats.shell_words import Word, simple_commands, word_list
 IMAGE_OPTION = "--container-image"  # with which srun starts its command in an image
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
 _REFERENCE = re.compile(r"\$(?:\{(\w+)\}|(\w+))")
+_ARRAY = re.compile(r"\b([A-Za-z_]\w{0,99})\+?=\((?=\s*[\"']?-)([^()]{0,4096})\)")
+_ONLY_A_VARIABLE = re.compile(r"\$\{?(\w+)(?:\[[@*]\])?(?:(:?[-+])(-[^{}]*))?\}?")
+_HOLDS_WORDS = re.compile(
+    r"[\"']?-|(?:\S*/)?(?:apptainer|singularity|docker|podman)(?: |$)|\$\S+ (?:exec|run) "
+)
+_NAMED_FOR_OPTIONS = re.compile(r"(?i)\$(?:[(@*]|\{?\w*(?:opt|flag|arg|bind|mount|gpu|nv))")
+_NAMED_FOR_AN_IMAGE = re.compile(
+    r"(?i)\$\{?(?:\w*_)?(?:image|img|sif|container)(?:_?(?:name|path))?\}?$"
+)
+_REGISTRY_NAME = re.compile(r"[a-z0-9][\w./:-]*[:@][\w.:-]+")
 # Commands that may name a runtime or a variable without using it.
 _PRINTERS = ("echo", "printf", "which", "type", "module", "ml")
 _GPU_SWITCHES = re.compile(r"(?:APPTAINER|SINGULARITY)_(?:NV|NVCCLI|ROCM)=")
 _LONGEST_VALUE = 4096
+_MOST_VALUES, _MOST_WORDS = 8, 64
 _NESTING = 4
 # Apptainer's options that take a value, and Docker's that take none.
 _APPTAINER_VALUED = word_list(
@@ -31,6 +42,8 @@ _DOCKER_SWITCHES = re.compile(
     r"-[itdPq]+|--(?:rm|init|interactive|tty|detach|privileged|read-only|publish-all|quiet"
     r"|no-healthcheck|oom-kill-disable|sig-proxy|replace|rmi|env-host|no-hosts)"
 )
+
+Values = dict[str, list[str]]  # all that the script assigns to each variable
 
 
 class ContainerCall(NamedTuple):
@@ -47,12 +60,15 @@ def inspect_script(reading: Reading, script: str, place: Callable[[int], str]) -
     `place` gives the place in the file of a line of the script, counted from 0.
     """
     known: dict[str, str] = {}
+    values = _values(script)
     has_switch = bool(_GPU_SWITCHES.search(script))
     for text, first_line, words in _commands(script, 0, _NESTING):
         if words[0].text in _PRINTERS:
             continue
         _check_assignments(reading, words, known, place(first_line + words[0].line))
-        if not (call := _container_call(words)):
+        if all(_ASSIGNMENT.match(word.text) for word in words):
+            continue
+        if not (call := _container_call(_expanded(words, values, known, 2))):
             continue
         where = place(first_line + call.words[0].line)
         if reading.job.gpus.count and call.gpu_option and not has_switch:
@@ -80,6 +96,28 @@ def _commands(script: str, line: int, depth: int) -> Iterator[tuple[str, int, li
         texts = [word.text.rpartition("/")[2] for word in words[-3:-1]]
         if depth and (texts == ["eval"] or texts in (["bash", "-c"], ["sh", "-c"])):
             yield from _commands(words[-1].text, line + words[-1].line, depth - 1)
+
+
+def _values(script: str) -> Values:
+    """The values of the variables that hold options or a container's command.
+
+    A script often sets one in each branch of an `if`, or adds to it.
+    """
+    values: Values = {}
+    found = [
+        (assignment[1], assignment[2].strip())
+        for words in simple_commands(script)
+        for word in words
+        if (assignment := re.fullmatch(r"([A-Za-z_]\w*)\+?=(.*)", word.text, re.DOTALL))
+    ]
+    found += [(name, " ".join(items.split())) for name, items in _ARRAY.findall(script)]
+    for name, given in found:
+        value = re.sub(r"^\$\{\w+:?[-=](.*)\}$", r"\1", given)
+        value = re.sub(rf"^\$\{{?{name}\b(?:\[@\])?\}}?\s*", "", value).lstrip("\\ ")
+        is_new = len(values.get(name, [])) < _MOST_VALUES and len(value) <= _LONGEST_VALUE
+        if is_new and _HOLDS_WORDS.match(value):
+            values.setdefault(name, []).append(value.replace(" \\ ", " "))
+    return values
 
 
 def _check_assignments(
@@ -113,6 +151,33 @@ def _resolved(text: str, known: dict[str, str]) -> str:
     return _REFERENCE.sub(value, text)
 
 
+def _expanded(words: list[Word], values: Values, known: dict[str, str], depth: int) -> list[Word]:
+    """The words with each that is only a variable replaced by the words of its value.
+
+    Those keep its place in the script. Of several values, the options of all count.
+    """
+    result = []
+    for word in words:
+        found = _ONLY_A_VARIABLE.fullmatch(word.text)
+        assigned = values.get(found[1], []) if found else []
+        if found and found[2]:  # ${NAME:+--nv} or ${NAME:---nv}
+            assigned = [found[3]] if "+" in found[2] else [found[3], *assigned]
+        options = [value for value in assigned if value.lstrip("\"'").startswith("-")]
+        if not assigned or not depth:
+            result.append(word._replace(text=_resolved(word.text, known)) if found else word)
+            continue
+        texts = [
+            part.text
+            for value in options or assigned[-1:]
+            for part in next(simple_commands(value), [])
+        ]
+        inner = [word._replace(text=text) for text in texts[:_MOST_WORDS]]
+        result += _expanded(inner, values, known, depth - 1)
+        if len(result) > _MOST_WORDS * _MOST_VALUES:
+            break
+    return result
+
+
 def _container_call(words: list[Word]) -> ContainerCall | None:
     """The call to a container runtime among these words, if there is one."""
     for index, word in enumerate(words):
@@ -130,16 +195,15 @@ def _container_call(words: list[Word]) -> ContainerCall | None:
 
 def _apptainer_call(words: list[Word]) -> ContainerCall | None:
     verb = _operand(words, 1, lambda option: option in ("-c", "--config"))
+    while verb is not None and _is_unknown(words[verb]):
+        verb = _operand(words, verb + 1, lambda option: option in ("-c", "--config"))
     if verb is None or words[verb].text not in ("exec", "run", "shell"):
         return None
-    image = _operand(words, verb + 1, _APPTAINER_VALUED.__contains__)
+    image = _image(words, verb + 1, _apptainer_takes_value, _is_surely_image)
     if image is None:
         return None
-    # Options often come from a variable, and then the image is a later word.
-    rest = [at for at in range(image, len(words)) if _is_surely_image(words[at].text)]
-    if words[image].text.startswith("$") and rest and words[rest[0] - 1].text[:1] in "$-":
-        image = rest[0]
-    sees = _has_any(words[1:image], r"--(?:nv|nvccli|rocm)(?:=true)?$|\$|.*nvidia\.com/gpu")
+    sees = _has_any(words[1:image], r"--(?:nv|nvccli|rocm)(?:=true)?$|.*nvidia\.com/gpu")
+    sees = sees or _has_unknown_options(words[1:image], _apptainer_takes_value)
     return ContainerCall(words[image].text, words[: image + 1], None if sees else "--nv")
 
 
@@ -147,14 +211,61 @@ def _docker_call(words: list[Word]) -> ContainerCall | None:
     verb = 2 if words[1:] and words[1].text == "container" else 1
     if verb >= len(words) or words[verb].text != "run":
         return None
-    image = _operand(words, verb + 1, _docker_takes_value)
+    image = _image(words, verb + 1, _docker_takes_value, _REGISTRY_NAME.fullmatch)
     if image is None:
         return None
     sees = _has_any(
         words[:image], r"--gpus|(?:--runtime=)?nvidia|.*(?:nvidia\.com/gpu|/dev/nvidia)"
     )
+    sees = sees or _has_unknown_options(words[verb + 1 : image], _docker_takes_value)
     option = "--device nvidia.com/gpu=..." if "podman" in words[0].text else "--gpus"
     return ContainerCall(words[image].text, words[: image + 1], None if sees else option)
+
+
+def _image(
+    words: list[Word],
+    start: int,
+    takes_value: Callable[[str], bool],
+    is_image: Callable[[str], object],
+) -> int | None:
+    """The position of the image: the first operand, unless that is a variable that holds options.
+
+    It does if an option or a likely image follows it, as neither would start a command.
+    """
+    image = candidate = _operand(words, start, takes_value)
+    while candidate is not None and _is_unknown(words[candidate]):
+        after = _operand(words, candidate + 1, takes_value)
+        if after is None:
+            break
+        if image == candidate and after > candidate + 1:
+            image = after
+        elif is_image(words[after].text) or _NAMED_FOR_AN_IMAGE.match(words[after].text):
+            return after
+        elif image == candidate and _NAMED_FOR_OPTIONS.match(words[candidate].text):
+            image = after
+        if _NAMED_FOR_AN_IMAGE.match(words[candidate].text):
+            return candidate
+        candidate = after
+    return image
+
+
+def _is_unknown(word: Word) -> bool:
+    """Whether the word is all a variable or a command's output, and so may be any words or none."""
+    return bool(re.fullmatch(r"\$(?:\w+|[@*]|\{[^{}]*\}|\(.*\))", word.text))
+
+
+def _has_unknown_options(words: list[Word], takes_value: Callable[[str], bool]) -> bool:
+    """Whether any of these options comes from a variable whose value the script doesn't show."""
+    before = ["", *(word.text for word in words)]
+    return any(
+        _is_unknown(word) and not (option.startswith("-") and takes_value(option))
+        for option, word in zip(before, words, strict=False)
+    )
+
+
+def _apptainer_takes_value(option: str) -> bool:
+    # The last of joined letters may take one: -eB /data.
+    return option in _APPTAINER_VALUED or bool(re.fullmatch(r"-[Ccefipuw]+[BHoSW]", option))
 
 
 def _docker_takes_value(option: str) -> bool:
