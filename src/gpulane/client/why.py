@@ -10,15 +10,19 @@ from contextlib import suppress
 from gpulane.client.context import Context
 from gpulane.client.reports import Explanation
 from gpulane.errors import GpulaneError, Unreachable
-from gpulane.gpu.symptoms import symptoms_in
+from gpulane.gpu.failure import Failure, find_failure
+from gpulane.gpu.program_errors import PROGRAM_ERRORS
 from gpulane.job.reason import ReasonCode
-from gpulane.job.task import TIME_LIMIT, Task
+from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, Task
 from gpulane.job.units import time_text
 from gpulane.schedulers.checks import all_symptoms
 from gpulane.store.stored import StoredJob
 
-_TAIL_BYTES = 64 * 1024
+_TAIL_BYTES = 256 * 1024
 _TAIL_LINES = 10
+_LONGEST_QUOTE = 300
+# The log of a task that ended so holds no cause: an error there was survived, or is the result.
+_ENDED_FROM_OUTSIDE = (ReasonCode.TIME_LIMIT, ReasonCode.OUT_OF_MEMORY, ReasonCode.NODE_FAILURE)
 _EXIT_CODES = {
     126: ("The command can't be executed.", "Make it executable, or name its interpreter."),
     127: (
@@ -32,19 +36,22 @@ _EXIT_CODES = {
 
 def explain(context: Context, job: StoredJob) -> Explanation:
     """Gather what the store, the first failed task's log and the target say of the job."""
-    reasons, fixes = [_headline(job)], []
-    log, text = None, ""
+    reasons, fixes = [_headline(job, job.reason)], []
+    log, output, errors = None, "", ""
     has_failed = job.state in ("failed", "lost")
     if has_failed and (failed := context.store.tasks_in(job, job.state, limit=1)):
         [task] = failed
-        log, text = _last_words(context, job, task)
-        for reason, fix in [
-            *_about_the_end(context, job, task),
-            *symptoms_in(text, all_symptoms()),
-        ]:
-            reasons.append(reason)
-            if fix:
-                fixes.append(fix)
+        log, output, errors = _last_words(context, job, task)
+        told = _about_the_end(context, job, task)
+        if task.reason_code not in _ENDED_FROM_OUTSIDE:
+            failure = find_failure(output, errors, [*all_symptoms(), *PROGRAM_ERRORS])
+            told += _about_the_log(failure, task)
+        if task.reason_code is ReasonCode.FILES and task.exit_code not in (None, GPULANE_FAILURE):
+            # A file that is missing after a crash is no cause.
+            reasons = [_headline(job, None)]
+            told.append((f"In all, {task.reason}.", None))
+        reasons += [reason for reason, _ in told]
+        fixes += [fix for _, fix in told if fix]
     try:
         reasons += context.target(job.target).explain(job)
     except Unreachable as error:
@@ -60,7 +67,7 @@ def explain(context: Context, job: StoredJob) -> Explanation:
         reasons=tuple(dict.fromkeys(reasons)),
         fixes=tuple(dict.fromkeys(fixes)),
         log=log,
-        log_tail="\n".join(text.splitlines()[-_TAIL_LINES:]) or None,
+        log_tail="\n".join((output + errors).splitlines()[-_TAIL_LINES:]) or None,
     )
 
 
@@ -79,7 +86,7 @@ def _where_to_look(context: Context, job: StoredJob) -> str:
     return f"'gpulane gpus {shlex.join(flags)}' shows what is free. "
 
 
-def _headline(job: StoredJob) -> str:
+def _headline(job: StoredJob, reason: str | None) -> str:
     verbs = {
         "pending": "is waiting",
         "running": "is running",
@@ -88,7 +95,7 @@ def _headline(job: StoredJob) -> str:
     }
     counts = ", ".join(f"{count} {state}" for state, count in job.counts.items())
     tally = f" (tasks: {counts})" if job.size > 1 else ""
-    cause = f": {job.reason.rstrip('.')}" if job.reason else ""
+    cause = f": {reason.rstrip('.')}" if reason else ""
     return f"Job {job.id} {verbs.get(job.state, job.state)}{tally}{cause}."
 
 
@@ -112,18 +119,36 @@ def _about_the_end(context: Context, job: StoredJob, task: Task) -> list[tuple[s
     return [*told, _EXIT_CODES[task.exit_code]] if task.exit_code in _EXIT_CODES else told
 
 
-def _last_words(context: Context, job: StoredJob, task: Task) -> tuple[str | None, str]:
-    """The path of the log that says most, and the ends of both logs with that one last."""
+def _about_the_log(failure: Failure, task: Task) -> list[tuple[str, str | None]]:
+    """What the log says of the task's end: sentences, each with any advice."""
+    told: list[tuple[str, str | None]] = []
+    if rank := failure.first_rank:
+        told.append(
+            (f"Rank {rank.ranks} on {rank.host} failed first, with code {rank.exit_code}.", None)
+        )
+        if rank.exit_code != task.exit_code and rank.exit_code in _EXIT_CODES:
+            told.append(_EXIT_CODES[rank.exit_code])
+    told += [(symptom.cause, symptom.fix) for symptom in failure.symptoms]
+    if message := failure.message:
+        is_cut = len(message) > _LONGEST_QUOTE
+        quote = f"{message[:_LONGEST_QUOTE]}..." if is_cut else message
+        told.append((f"The log says: {quote.strip()}", None))
+    return told
+
+
+def _last_words(context: Context, job: StoredJob, task: Task) -> tuple[str | None, str, str]:
+    """The path of the log that says most, and the ends of the task's output and errors."""
     with suppress(Unreachable):
         context.target(job.target).pull_logs(job, [task])
     folder = context.store.folder(job)
-    log, text = None, ""
-    for path in (
-        folder.log(task.index, task.attempt, "out"),
-        folder.log(task.index, task.attempt, "err"),
-    ):
-        if os.path.exists(path) and (size := os.path.getsize(path)):
-            with open(path, "rb") as file:
-                file.seek(max(0, size - _TAIL_BYTES))
-                log, text = path, text + file.read().decode(errors="replace").rstrip("\n") + "\n"
-    return log, text
+    out, err = (folder.log(task.index, task.attempt, stream) for stream in ("out", "err"))
+    output, errors = _tail(out), _tail(err)
+    return err if errors else out if output else None, output, errors
+
+
+def _tail(path: str) -> str:
+    if not os.path.exists(path) or not (size := os.path.getsize(path)):
+        return ""
+    with open(path, "rb") as file:
+        file.seek(max(0, size - _TAIL_BYTES))
+        return file.read().decode(errors="replace").rstrip("\n") + "\n"

@@ -1,7 +1,7 @@
 """Error messages of GPU programs, drivers and container runtimes, and what they mean.
 
 `why` looks for them in a job's log, `verify` in its jobs' errors, and `doctor` cites them by name.
-A scheduler's own are in its `SchedulerChecks`.
+Frameworks' own are in `program_errors`, and a scheduler's in its `SchedulerChecks`.
 """
 
 from __future__ import annotations
@@ -18,6 +18,9 @@ class Symptom(Struct, frozen=True):
     pattern: str
     cause: str
     fix: str
+    # The message is vague, and any of these elsewhere in the log, even in a warning, says more.
+    explained_by: tuple[Symptom, ...] = ()
+    is_consequence: bool = False  # it often follows from another process's error
 
 
 VERSION_MISMATCH = Symptom(
@@ -48,7 +51,7 @@ DEVICES_DENIED = Symptom(
     "Start the container again. 'gpulane doctor' on its host tells which it was.",
 )
 NO_PERMISSION = Symptom(
-    r"Insufficient Permissions|NVMLError_NoPermission",
+    r"(?<!\[)Insufficient Permissions|NVMLError_NoPermission",
     "This user may not open the GPUs' device files.",
     "Add the user to the group of /dev/nvidiactl. Under SELinux, containers need "
     "setsebool -P container_use_devices on.",
@@ -146,21 +149,49 @@ BAD_CARD = Symptom(
     "The card computes wrong numbers, and reports no error.",
     "Take it out of service at once, and distrust its recent results.",
 )
+NO_CUDA_LIBRARY = Symptom(
+    r"lib(cudart|cublas|cudnn|cufft|curand|cusolver|cusparse|cupti|nccl|nvrtc|nvJitLink)\w*\.so"
+    r"[\d.]*: cannot open shared object|Unable to load (cu[A-Z]\w+|CUDA)\. Is it installed"
+    r"|Cannot dlopen some GPU libraries",
+    "A library of the CUDA toolkit is missing where the program runs.",
+    "Install the build that brings its own, such as jax[cuda12] or tensorflow[and-cuda], or load "
+    "the site's CUDA module in --setup.",
+)
+CPU_BUILD = Symptom(
+    r"Torch not compiled with CUDA enabled|CUDA-enabled jaxlib is not installed"
+    r"|doesn't have NCCL built in|Backend 'cuda' is not in the list of known backends",
+    "The framework that is installed was built for the CPU alone.",
+    "Install its CUDA build where the job runs.",
+)
+OUT_OF_GPU_MEMORY = Symptom(
+    r"CUDA out of memory|CUDA_ERROR_OUT_OF_MEMORY|(?i:CUDA (runtime )?(error|failure)\W.{0,8}out of"
+    r" memory)|cudaErrorMemoryAllocation|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|cupy\S*OutOfMemoryError"
+    r"|RESOURCE_EXHAUSTED: .*(Out of memory|Failed to allocate)|Resource exhausted: Out of memory"
+    r"|OOM when allocating tensor(?!.*device:CPU)|ResourceExhaustedError.*failed to allocate memory"
+    r"|Allocator \(GPU_\d+_bfc\) ran out of memory|Dst tensor is not initialized"
+    r"|Failed to CUDA calloc",
+    "The program ran out of GPU memory.",
+    "Ask for a larger card with --gpu-memory, or use a smaller batch.",
+)
+NO_GPU = Symptom(
+    r"no CUDA-capable device is detected|No CUDA GPUs are available|CUDA_ERROR_NO_DEVICE"
+    r"|No visible GPU devices|Unable to initialize backend '(cuda|gpu)'|Unknown backend:? '?gpu"
+    r"|No supported gpu backend found|torch\.cuda\.is_available\(\) is False|no GPUs found"
+    r"|Error: (CUDA|GPU) (is )?not available"
+    r"|Could not satisfy explicit device specification '/device:GPU",
+    "The program saw no GPU.",
+    "Ask for one with --gpus, and leave CUDA_VISIBLE_DEVICES as the job gets it.",
+    explained_by=(
+        *(VERSION_MISMATCH, NO_MODULE, NO_LIBRARY, NO_UVM, DEVICES_DENIED, NO_PERMISSION),
+        *(NO_FABRIC, HELD, DRIVER_TOO_OLD, COMPAT_LIBRARY, CPU_BUILD, NO_CUDA_LIBRARY),
+    ),
+)
 SYMPTOMS = (
     *(VERSION_MISMATCH, NO_MODULE, OTHER_DRIVER, NO_LIBRARY, DEVICES_DENIED, NO_PERMISSION, NO_UVM),
     *(HELD, UUID_FOR_NUMBER, SHORT_UUID, NO_MIG_INSTANCE, OFF_THE_BUS, FIRMWARE_HUNG, NOT_STARTED),
     *(BAD_MEMORY, NO_FABRIC, DRIVER_TOO_OLD, COMPAT_LIBRARY, NO_TOOLKIT, NO_CDI),
-    *(OLD_C_LIBRARY, BAD_CARD, PROHIBITED, NO_COMPILER),
-    Symptom(
-        r"CUDA out of memory|CUDA_ERROR_OUT_OF_MEMORY|CUDA error: out of memory",
-        "The program ran out of GPU memory.",
-        "Ask for a larger card with --gpu-memory, or use a smaller batch.",
-    ),
-    Symptom(
-        r"no CUDA-capable device is detected|No CUDA GPUs are available|CUDA_ERROR_NO_DEVICE",
-        "The program saw no GPU.",
-        "Ask for one with --gpus, and leave CUDA_VISIBLE_DEVICES as the job gets it.",
-    ),
+    *(OLD_C_LIBRARY, BAD_CARD, PROHIBITED, NO_COMPILER, OUT_OF_GPU_MEMORY, NO_GPU),
+    *(NO_CUDA_LIBRARY, CPU_BUILD),
     Symptom(
         r"invalid device ordinal",
         "The program asked for a GPU by a number that it doesn't have.",

@@ -9,6 +9,7 @@ This is the record's one reader in Python, and sh/record.sh is the one in shell.
 | gpus | UUID,... | its GPUs |
 | script | SHA-256 | the state of a script that it runs in place |
 | timeout | | its time limit was reached |
+| node | CODE HOST UUID,... | its command failed on this one of its nodes |
 | error | text | the launcher could not run the command |
 | lacks | text | the command succeeded, but its outputs could not be delivered |
 | warning | text | something was amiss with its files, such as a missing output |
@@ -85,6 +86,7 @@ class RecordedAttempt(Struct, kw_only=True):
     error: str | None = None
     error_code: ReasonCode = ReasonCode.START_FAILED
     warning: str | None = None
+    failed_node: str | None = None  # the first of its nodes on which the command failed
 
     def note(self, key: str, value: str) -> None:
         """Takes in one note of this attempt. Unknown keys and malformed values are ignored."""
@@ -101,6 +103,10 @@ class RecordedAttempt(Struct, kw_only=True):
             self.retried_code, self.ended = int(first), _time(rest)
         elif key == "stopped":
             self.was_stopped, self.stopped = True, _time(rest)
+        elif key == "node" and not self.failed_node:
+            host, _, uuids = rest.partition(" ")
+            if _is_number(first) and host:
+                self.failed_node, self.host, self.gpus = host, host, _uuids(uuids)
         elif key == "timeout":
             self.timed_out = True
         elif key == "outputs":
@@ -165,8 +171,13 @@ class RecordedAttempt(Struct, kw_only=True):
         elif self.error:
             task.exit_code = GPULANE_FAILURE
             task.reason, task.reason_code = self.error, self.error_code
-        elif self.warning:
-            task.reason, task.reason_code = self.warning, ReasonCode.FILES
+        elif self.warning or self.failed_node:
+            # The crash comes first, since it is why an output is missing.
+            crash = "its command failed" if code else None
+            if code and self.failed_node:
+                crash = f"node {self.failed_node} failed first, with code {code}"
+            task.reason = joined(crash, self.warning)
+            task.reason_code = ReasonCode.FILES if self.warning else ReasonCode.OTHER
         task.state = "failed" if task.exit_code else "succeeded"
 
 

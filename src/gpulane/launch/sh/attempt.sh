@@ -47,8 +47,46 @@ _gl_pause() {
     sleep 0.1 2>/dev/null || sleep 1
 }
 
+# Sets _gl_port to one at which this launcher's tasks can have their ranks meet. Launchers that start
+# together differ in their process ids, and the port of an earlier one is likely in use by now.
+# Arguments: a text such as pid:[4026531836], whose number is added in, and whether to check that the
+# port is free, which takes longer than a short task.
+_gl_choose_port() {
+    _gl_port=${1#*\[} _gl_port=${_gl_port%]}
+    _gl_port=$(($$ + ${_gl_port:-0} * 97))
+    # Below PyTorch's own ports, Kubernetes' node ports and those that the kernel hands out.
+    while _gl_port=$((10000 + _gl_port % 19001)); [ -n "$2" ]; do
+        _gl_is_listening "$_gl_port" || break
+    done
+}
+
+# Whether a program listens at this port. The kernel lists those that do first.
+_gl_is_listening() {
+    for _gl_sockets in /proc/net/tcp /proc/net/tcp6; do
+        while read -r _gl_rest _gl_address _gl_rest _gl_socket_state _gl_rest; do
+            case $_gl_socket_state in st) continue ;; 0A) ;; *) break ;; esac
+            [ $((0x${_gl_address#*:})) -ne "$1" ] || return 0
+        done <"$_gl_sockets"
+    done 2>/dev/null
+    return 1
+}
+
+# Gives the task that port, for torchrun and for Lightning, unless the job has chosen one. A port
+# that it has only inherited from a task that submitted it is no choice.
+_gl_give_port() {
+    _gl_inherited=${_gl_value__gpulane_port-${_gpulane_port-}}
+    for _gl_variable in MASTER_PORT PET_MASTER_PORT; do
+        eval "_gl_said=\${_gl_value_$_gl_variable-\${$_gl_variable-}}"
+        case $_gl_said in '' | "$_gl_inherited") _gl_said=$_gl_port ;; esac
+        _gl_set "$_gl_variable" "$_gl_said"
+    done
+    _gl_set _gpulane_port "$_gl_port"
+}
+
 _gl_task_environment() {
     _gl_job_environment
+    # A native file gets what its scheduler gives, and a hook names the port of several nodes.
+    [ -z "${_gl_port-}" ] || [ -n "${_gl_witness-}${_gl_spreads-}" ] || _gl_give_port
     _gl_set GPULANE_TASK "$gpulane_task"
     _gl_set GPULANE_ATTEMPT "$gpulane_attempt"
     _gl_set GPULANE_NODE_RANK "${gpulane_node_rank:-0}"
@@ -69,6 +107,11 @@ _gl_marked_payload() {
     exec >&3 2>&4 3>&- 4>&-
     _gl_mark "$_gl_tree"
     "$@"
+}
+
+# Removes the folder in which a native file's stand-in programs lay.
+_gl_remove_stand_ins() {
+    [ ! -d "${TMPDIR:-/tmp}/gpulane-$_gl_tree" ] || rm -rf "${TMPDIR:-/tmp}/gpulane-$_gl_tree"
 }
 
 # Waits for all the processes of a task that was told to stop. A shell dies on SIGTERM at once,

@@ -14,6 +14,7 @@ _gl_main() {
     _gl_open_record queue
     trap 'gpulane_stopping=1' TERM INT HUP
     _gl_devices=$1 _gl_uuids=$2
+    case $_gl_devices in *,*) _gl_choose_port "" check ;; *) _gl_choose_port "" "" ;; esac
     exec 7<&0 6>&1 </dev/null >&2
     while read -r gpulane_position _gl_number _gl_tree <&7; do
         _gl_select "$gpulane_position"
@@ -26,6 +27,7 @@ _gl_main() {
             gpulane_code=$?
         fi
         _gl_linger
+        _gl_remove_stand_ins
         _gl_after
         gpulane_note exit "$gpulane_code"
         [ -z "$gpulane_stopping" ] || exit

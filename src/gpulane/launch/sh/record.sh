@@ -57,6 +57,11 @@ _gl_has_timeout_note() {
     grep -q "^$gpulane_task $gpulane_attempt timeout" "$_gl_record"
 }
 
+# Prints the exit code of the node on which the current attempt failed first, if one has said so.
+_gl_first_failure() {
+    sed -n "/^$gpulane_task $gpulane_attempt node [0-9]/{s/.* node \([0-9]*\) .*/\1/p;q;}" "$_gl_record"
+}
+
 # Sets the attempt and the exit code to those with which the current task last ended.
 _gl_recall_end() {
     gpulane_attempt='' gpulane_code=''
@@ -78,6 +83,7 @@ _gl_recall() {
             start) gpulane_attempt=$((_gl_old_attempt + 1)) ;;
             retry) _gl_failures=$((_gl_failures + 1)) ;;
             exit)
+                [ -z "${_gl_reruns-}" ] || continue
                 [ "$gpulane_status" -ne 0 ] || gpulane_status=${_gl_value%% *}
                 return 1 ;;
         esac

@@ -33,11 +33,13 @@ _gl_supervise() {
         _gl_marked_payload "$1" </dev/null &
         _gl_child=$!
         _gl_await 2>/dev/null
+        [ -z "$gpulane_is_node_share" ] || _gl_note_failed_node
         after_command
         # Of a native file's processes, the scheduler may have told only the first.
         [ -z "${_gl_witness-}" ] || [ -z "$gpulane_stopping" ] || _gl_signal TERM "$_gl_tree"
         _gl_linger
         _gl_left_nothing 2>/dev/null || _gl_kill "$_gl_tree"
+        _gl_remove_stand_ins
     fi
     _gl_after
 }
@@ -81,8 +83,21 @@ _gl_run_attempt() {
     if [ -n "$_gl_spreads" ] && _gl_has_timeout_note; then
         gpulane_timed_out=1
     fi
+    if [ -n "$_gl_spreads" ] && [ "$gpulane_code" -ne 0 ] && [ -z "$gpulane_stopping" ]; then
+        # The scheduler's own code may be that of a node which it has killed for another's failure.
+        _gl_said=$(_gl_first_failure)
+        gpulane_code=${_gl_said:-$gpulane_code}
+    fi
     [ -z "$gpulane_timed_out" ] || gpulane_code=124
     _gl_now=$(date +%s)
+}
+
+# Notes that the command has failed on this node, unless it was told to stop. That is done at once,
+# since the other nodes' commands may fail for the loss of this one.
+_gl_note_failed_node() {
+    [ "$gpulane_code" -ne 0 ] && [ -z "$gpulane_timed_out" ] || return 0
+    [ "$gpulane_code" -ne 143 ] || [ -n "$gpulane_stopping" ] || sleep 1
+    [ -n "$gpulane_stopping" ] || gpulane_note node "$gpulane_code $gpulane_host $_gl_uuids"
 }
 
 # Runs one node's share of an attempt. Each keeps its own clock, as srun can't pass SIGTERM on.
@@ -163,6 +178,8 @@ _gl_main() {
     # The mark of the task's processes, which no other launcher on this node has.
     _gl_tree=$(((1000000000 + $(date +%s) % 1000000000) * 4200000000 + $$ * 1000))
     _gl_listen
+    # Where a site gives each job its own process ids, their namespace tells launchers apart.
+    _gl_choose_port "$(readlink /proc/self/ns/pid 2>/dev/null)" check
     if [ -n "$gpulane_is_node_share" ]; then
         _gl_select "$2"
         gpulane_attempt=$3

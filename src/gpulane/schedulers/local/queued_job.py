@@ -332,8 +332,7 @@ class QueuedJob:
     def _open(self) -> int:
         """The record's descriptor. Opening it also loads the submitter's environment."""
         if self._record is None:
-            entries = self.folder.read("environ").split(b"\0")
-            self._environment = dict(entry.partition(b"=")[::2] for entry in entries if entry)
+            self._environment = self.folder.environment()
             has_functions = any(name.startswith(b"BASH_FUNC_") for name in self._environment)
             if has_functions and os.path.exists("/bin/bash"):  # dash drops them, as `module`
                 self._shell = "/bin/bash"

@@ -95,10 +95,7 @@ class LocalTarget(Target[LocalHandle, LocalRequest]):
 
             Cache(self.store.path).provide(submission)
         if submission.run.round == 1:
-            inherited = dict(os.environb)
-            inherited.pop(b"GPULANE_MARK", None)  # or it would end with a task that submits it
-            entries = (name + b"=" + value for name, value in inherited.items())
-            submission.folder.write("environ", b"\0".join(entries))
+            submission.folder.save_environment()
         return Receipt(handle=request.handle, simulated=bool(self.settings.simulate))
 
     def recover(self, job: StoredJob, run: Run) -> Receipt | None:
@@ -205,7 +202,8 @@ def _check_installed(job: Job) -> None:
         from shutil import which
 
         wanted = image.usable_runtimes(job, RUNTIMES)
-        if not any(map(which, wanted)):
+        may_be_module = "apptainer" in wanted and "MODULEPATH" in os.environ
+        if not (may_be_module or any(map(which, wanted))):
             raise Refused(
                 f"local can't honour 'image': it needs {' or '.join(wanted)}, which is not "
                 "installed",
