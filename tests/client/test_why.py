@@ -163,6 +163,16 @@ def test_srun_s_first_failed_rank_is_named():
     assert failure(ended).first_rank is None
 
 
+def test_torchrun_s_rank_that_a_signal_ended_is_named():
+    summary = (
+        "Root Cause (first observed failure):\n[0]:\n  time      : 2026-01-01_10:00:00\n"
+        "  host      : gpu2\n  rank      : 1 (local_rank: 1)\n  exitcode  : {} (pid: 5)\n"
+    )
+    log = summary.format(-15) + summary.format(-9)
+    assert failure(log).first_rank == FailedRank("gpu2", "1", 137)
+    assert failure(summary.format(1)).first_rank is None
+
+
 def test_a_crash_comes_before_the_output_that_it_did_not_make(user):
     user.write("log", traceback(OOM))
     user.gpulane("run", "--input=log", "--output=model.pt", "-c", "cat log >&2; exit 3", code=3)

@@ -158,6 +158,14 @@ def test_srun_is_found_after_the_script_sets_its_own_path(tmp_path):
     assert run(away("-n 2", body="PATH=/usr/bin:/bin\nsrun echo a"), tmp_path).stdout == "a\na\n"
 
 
+@pytest.mark.parametrize(("more", "kind"), [("", "file"), ("BASH_ENV=/dev/null", "function")])
+def test_srun_is_found_after_a_login_shell_s_profile(user, tmp_path, more, kind):
+    (tmp_path / ".bash_profile").write_text(f"PATH=/usr/bin:/bin {more}\n")
+    user.write("job.sbatch", "#!/bin/bash -l\n#SBATCH -n1\ntype -t srun; type srun\n")
+    printed = user.gpulane("run", "job.sbatch", env={"HOME": str(tmp_path)}).stdout
+    assert kind in printed.splitlines() and re.search(r"/gpulane-\d|_gpulane_bin", printed)
+
+
 def test_the_variables_of_a_job_around_the_submitter_are_dropped(tmp_path):
     described = away("-J a", body="srun sh -c 'echo $SLURM_JOB_ID $SLURM_NTASKS $SLURM_MEM_BIND'")
     outer = {"SLURM_JOB_ID": "99", "SLURM_NTASKS": "8", "SLURM_MEM_BIND": "local"}

@@ -109,9 +109,7 @@ def _about_the_end(context: Context, job: StoredJob, task: Task) -> list[tuple[s
     if is_timed_out and (limit := context.store.run(job).job.time_s):
         fix = "Raise --time, or set --grace and save a checkpoint on SIGTERM."
         return [(f"{who} ran{where} for all of its {time_text(limit)}.", fix)]
-    cause = ""
-    with suppress(ValueError):
-        cause = f", as a program does that is ended by {signal.Signals(task.exit_code - 128).name}"
+    cause = _signal_clause(task.exit_code)
     attempt = f" in attempt {task.attempt}" if task.attempt > 1 else ""
     told: list[tuple[str, str | None]] = [
         (f"{who} exited with code {task.exit_code}{where}{attempt}{cause}.", None)
@@ -119,13 +117,19 @@ def _about_the_end(context: Context, job: StoredJob, task: Task) -> list[tuple[s
     return [*told, _EXIT_CODES[task.exit_code]] if task.exit_code in _EXIT_CODES else told
 
 
+def _signal_clause(code: int) -> str:
+    with suppress(ValueError):
+        return f", as a program does that is ended by {signal.Signals(code - 128).name}"
+    return ""
+
+
 def _about_the_log(failure: Failure, task: Task) -> list[tuple[str, str | None]]:
     """What the log says of the task's end: sentences, each with any advice."""
     told: list[tuple[str, str | None]] = []
     if rank := failure.first_rank:
-        told.append(
-            (f"Rank {rank.ranks} on {rank.host} failed first, with code {rank.exit_code}.", None)
-        )
+        where = "" if rank.host == "localhost" else f" on {rank.host}"
+        code = f"{rank.exit_code}{_signal_clause(rank.exit_code)}"
+        told.append((f"Rank {rank.ranks}{where} failed first, with code {code}.", None))
         if rank.exit_code != task.exit_code and rank.exit_code in _EXIT_CODES:
             told.append(_EXIT_CODES[rank.exit_code])
     told += [(symptom.cause, symptom.fix) for symptom in failure.symptoms]

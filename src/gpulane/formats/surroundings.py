@@ -19,7 +19,8 @@ HOSTS_VARIABLE = "_gpulane_hosts"
 HOSTS = f"${{{HOSTS_VARIABLE}:-$(uname -n)}}"
 # Programs that start the command among their arguments.
 _STARTERS = r"(?:exec|env|nohup|timeout|xargs|parallel|stdbuf|nice|/time|-c)\b"
-_REPLACES_PATH = re.compile(r"\bPATH=(?![^\n]{0,1000}\$\{?PATH\b)")
+_REPLACES_PATH = re.compile(r"\bPATH=(?![^\n]{0,1000}\$\{?PATH\b)|/etc/profile\b(?!\.d)")
+_LOGS_IN = re.compile(r"\s(?:-[a-z]*l[a-z]*|--login)\b")
 _MOST_CHARACTERS = 256 * 1024
 _STANDS_IN = "_gpulane_stands_in"  # set where the variables are ours, and so the programs must be
 # The launcher removes the folder that is named for its mark.
@@ -27,6 +28,11 @@ _MAKE_FOLDER = """\
 _gpulane_bin=${TMPDIR:-/tmp}/gpulane-${GPULANE_MARK-}
 [ -n "${GPULANE_MARK-}" ] && mkdir -m 700 "$_gpulane_bin" 2>/dev/null || _gpulane_bin=$(mktemp -d)
 export _gpulane_bin PATH="$_gpulane_bin:$PATH\""""
+# A login shell's profile sets PATH anew. Bash reads this file after that.
+_MEND_PATH = """\
+export _gpulane_env="${BASH_ENV-}" BASH_ENV="$_gpulane_bin/env.sh"
+echo '[ -z "$_gpulane_env" ] || . "$_gpulane_env"; PATH=$_gpulane_bin:$PATH
+[ ! -x "$_gpulane_bin/env.sh" ] || unset -f %s' >"$BASH_ENV"; chmod +x "$BASH_ENV\""""
 # Unsets the variables of a job from inside which this one was submitted.
 _FORGET = """[ -z "${%s-}" ] || unset $(env | grep -Eo '^(%s)=' | tr -d =)"""
 
@@ -102,10 +108,16 @@ class Surroundings(Struct, frozen=True):
         if not self._calls_scripts(script):
             return lines
         saving = [_MAKE_FOLDER]
+        is_login = bool(interpreter and _LOGS_IN.search(interpreter))
+        if is_login:
+            # The functions are then needed only if the profile names another such file.
+            needless = "" if _REPLACES_PATH.search(script) else " ".join(self.scripts)
+            saving.append(_MEND_PATH % needless)
         for name, text in self.scripts.items():
             # A function finds it where PATH is set anew, or the folder's programs may not run.
             function = f'{name}() {{ "${{BASH:-sh}}" "$_gpulane_bin/{name}" "$@"; }}'
-            test = "" if _REPLACES_PATH.search(script) else f'[ -x "$_gpulane_bin/{name}" ] || '
+            is_hidden = is_login or _REPLACES_PATH.search(script)
+            test = "" if is_hidden else f'[ -x "$_gpulane_bin/{name}" ] || '
             saving += [*_saved(name, text), test + function]
             if interpreter and not test:
                 saving.append(f'[ -z "${{BASH_VERSION-}}" ] || export -f {name}')

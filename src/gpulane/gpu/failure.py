@@ -6,6 +6,7 @@ The error is the last one that is no consequence of another, unless the program 
 from __future__ import annotations
 
 import re
+import signal
 from collections.abc import Sequence
 from enum import Enum, auto
 
@@ -56,6 +57,10 @@ _CONSEQUENCE = re.compile(
     r"|^terminate called|taking the entire process down|^Fatal Python error: Aborted"
 )
 _RANK_ENDED = re.compile(r"(?m)^srun: error: ([\w.-]+): tasks? ([\d,-]+): ([A-Za-z ()]+\d{0,3})$")
+_ROOT_CAUSE = re.compile(
+    r"Root Cause \(first observed failure\):(?:.*\n){1,4}?.*host +: (\S+)\n.*rank +: (\d+).*\n"
+    r".*exitcode +: -(\d{1,2})\b"
+)
 _SIGNAL_CODES = {
     "Aborted": 134,
     "Bus error": 135,
@@ -123,10 +128,14 @@ def find_failure(output: str, errors: str, known: Sequence[Symptom]) -> Failure:
 
 
 def _first_failed_rank(log: str) -> FailedRank | None:
-    """The rank whose failure ended the last parallel step that failed, as srun tells it.
+    """The rank whose failure ended the last parallel step that failed, as its launcher tells it.
 
-    Those that were then terminated or killed come after it.
+    Those that were then terminated or killed come after it. torchrun is asked only about signals,
+    which leave no other trace.
     """
+    for host, rank, number in _ROOT_CAUSE.findall(log):
+        if int(number) != signal.SIGTERM:
+            return FailedRank(host, rank, 128 + int(number))
     ends: dict[tuple[str, str], str] = {}
     for host, ranks, said in reversed(_RANK_ENDED.findall(log)):
         if (host, ranks) in ends:  # a rank ends once, so this was an earlier step

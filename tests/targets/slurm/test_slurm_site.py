@@ -35,7 +35,9 @@ def test_preemption_gives_a_new_attempt_where_the_site_requeues(user):
         return user.submit("job.yaml", *flags, "--output", "state", "-c", SAVING)
 
     user.write("step.sh", SAVING.replace("exit 0", "exit 1"))
-    user.write("job.sbatch", "#!/bin/sh\n#SBATCH -p gentle -w gpu2 --gpus=1 -e errors\nsrun sh step.sh\n")
+    user.write(
+        "job.sbatch", "#!/bin/sh\n#SBATCH -p gentle -w gpu2 --gpus=1 -e errors\nsrun sh step.sh\n"
+    )
     plain, dropped = submit("gpu", "--host", "gpu1"), submit("harsh", "--gpus", "0")
     nodes = {plain: 1, submit("gentle", "--nodes", "2"): 2, user.submit("job.sbatch"): 1}
     for job, count in (nodes | {dropped: 1}).items():
