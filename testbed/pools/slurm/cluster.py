@@ -18,17 +18,18 @@ CLUSTER = "testbed"
 SECOND, SECOND_HOST = "second", "gpu2"
 DEVICES = cgroups.ROOT / "devices"
 ONE_PARTITION = "PartitionName=gpu Nodes=ALL Default=YES State=UP\n"
-UNCONFINED = "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none\n"
-CONFINED = "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup\n"
+UNCONFINED = "ProctrackType=proctrack/linuxproc\nTaskPlugin=task/none"
+CONFINED = "ProctrackType=proctrack/cgroup\nTaskPlugin=task/cgroup"
 SETTINGS = """\
 ClusterName={cluster}
 SlurmctldHost={controller}
 SlurmUser=root
 AuthType=auth/munge
 AuthInfo=socket={state}/munge/socket
-StateSaveLocation={state}/{cluster}
+StateSaveLocation={state}/controller{suffix}
 SlurmdSpoolDir={state}/spool-%n
 MailProg=/bin/true
+{tracking}
 MpiDefault=none
 SelectType=select/cons_tres
 SelectTypeParameters=CR_Core_Memory
@@ -36,7 +37,7 @@ DefMemPerCPU=1024
 SlurmdParameters=config_overrides
 ReturnToService=2
 JobCompType=jobcomp/filetxt
-JobCompLoc={state}/{jobs_file}
+JobCompLoc={state}/jobcomp{suffix}.txt
 MinJobAge={min_job_age}
 KillWait=5
 SchedulerParameters=batch_sched_delay=0,sched_min_interval=0,sched_interval=1,bf_interval=1
@@ -138,10 +139,10 @@ class Slurm(BatchPool):
             state=state,
             cluster=cluster,
             controller=controller,
-            jobs_file="jobcomp.txt" if cluster == CLUSTER else f"jobcomp-{cluster}.txt",
+            suffix="" if cluster == CLUSTER else f"-{cluster}",
+            tracking=CONFINED if site.confines else UNCONFINED,
             min_job_age=self._min_job_age,
         )
-        settings += CONFINED if site.confines else UNCONFINED
         settings += ACCOUNTING.format(state=state) if self._has_accounts else ""
         if site.demands:
             write("job_submit.lua", _filter("job_submit.lua", "DEMANDS", site.demands))
