@@ -58,7 +58,7 @@ def admin(bare):
 
 def test_from_bare_to_verified_and_back(admin):
     start = admin.state()
-    assert admin.gpulane("run", "--gpus", "1", "--", "true", code=125).stderr
+    assert not any(host["gpus"] for host in admin.json("gpus")["hosts"])
     assert admin.steps() and admin.state() == start
 
     admin.cluster("apply", "--yes", "--hosts", "gpu1")

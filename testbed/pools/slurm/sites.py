@@ -26,7 +26,8 @@ class Site:
 
 def _nodes(**details: str) -> str:
     size = f"CPUs={CPUS} RealMemory={MEMORY_MIB}"
-    return "".join(f"NodeName={host} {size} {text}\n" for host, text in details.items())
+    lines = (f"NodeName={host} {size} {text}" for host, text in details.items())
+    return "".join(f"{line.rstrip()}\n" for line in lines)
 
 
 def _cards(**types: str) -> str:
