@@ -166,6 +166,16 @@ def test_srun_is_found_after_a_login_shell_s_profile(user, tmp_path, more, kind)
     assert kind in printed.splitlines() and re.search(r"/gpulane-\d|_gpulane_bin", printed)
 
 
+def test_mpi_libraries_are_kept_from_calling_on_slurm(tmp_path):
+    body = "echo $HYDRA_LAUNCHER $OMPI_MCA_ras"
+    assert run(away("-c 2", body=body), tmp_path).stdout == "fork ^slurm\n"
+    assert run(away("-n 2", body=body), tmp_path).stdout == "fork\n"
+    (tmp_path / "orted").touch(0o755)
+    body = "PATH=$PWD:$PATH; srun sh -c 'echo ${SLURM_STEP_ID-none}'"
+    assert run(away("-n 1", body=body), tmp_path).stdout == "none\n"
+    assert not run(away("-N 2", body="env | grep 'NODELIST\\|HYDRA'"), tmp_path).stdout
+
+
 def test_the_variables_of_a_job_around_the_submitter_are_dropped(tmp_path):
     described = away("-J a", body="srun sh -c 'echo $SLURM_JOB_ID $SLURM_NTASKS $SLURM_MEM_BIND'")
     outer = {"SLURM_JOB_ID": "99", "SLURM_NTASKS": "8", "SLURM_MEM_BIND": "local"}

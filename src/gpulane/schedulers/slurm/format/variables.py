@@ -23,7 +23,7 @@ _ALWAYS = tuple(
         _GPUS_PER_TASK _GPU_BIND _TRES_BIND _ARRAY_JOB_ID _ARRAY_TASK_STEP"""
     )
 )
-# Those that sbatch sets for a file with the option of the same name, but for the last.
+# Those that sbatch sets for a file with the option of the same name, or nearly so.
 _FOR_OPTION = {
     "gpus": "SLURM_GPUS",
     "gpus-per-node": "SLURM_GPUS_PER_NODE",
@@ -31,6 +31,7 @@ _FOR_OPTION = {
     "mem-per-cpu": "SLURM_MEM_PER_CPU",
     "mem": "SLURM_MEM_PER_NODE",
 }
+_SHOW_SLURM_TO_MPI = ("SLURM_JOBID", "SLURM_NODELIST", "SLURM_JOB_NODELIST")
 _OF_ARRAY = tuple(f"SLURM_ARRAY_TASK_{name}" for name in ("ID", "COUNT", "MIN", "MAX"))
 _SRUN_PARTS = ("options.sh", "step.sh", "rank.sh", "main.sh")
 # srun's options that change nothing for a single rank.
@@ -51,10 +52,14 @@ def surroundings(described: Description, terms: NativeTerms, is_home: bool) -> S
             variables["SLURM_ARRAY_JOB_ID"] = '"${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}"'
         return Surroundings(variables | folder, always=_ALWAYS, of_array=_OF_ARRAY)
     options = _options(terms)
+    always = [*_ALWAYS, *(name for option, name in _FOR_OPTION.items() if option in options)]
+    for_mpi = _mpi_variables(terms)
+    if described.job.nodes > 1:  # mpirun must then learn of the nodes from the real scheduler
+        always, for_mpi = [name for name in always if name not in _SHOW_SLURM_TO_MPI], {}
     srun = "".join(script_beside(__file__, "srun", name) for name in _SRUN_PARTS)
     return Surroundings(
-        _job_variables(described, terms, options) | variables | folder,
-        always=(*_ALWAYS, *(name for option, name in _FOR_OPTION.items() if option in options)),
+        _job_variables(described, terms, options) | for_mpi | variables | folder,
+        always=(*always, *for_mpi),
         of_array=_OF_ARRAY,
         family=r"SLURMD?_[A-Z_]+",
         sign="SLURM_JOB_ID",
@@ -80,6 +85,14 @@ def _without_srun(script: str) -> str:
         if words[0].text == "srun" and rest and re.match(r"[\w./]", rest[0].text):
             script = script[: words[0].start] + script[rest[0].start :]
     return script
+
+
+def _mpi_variables(terms: NativeTerms) -> dict[str, str]:
+    """Settings with which mpirun starts its ranks itself, though it finds Slurm's variables."""
+    values = {"HYDRA_LAUNCHER": "fork", "I_MPI_HYDRA_BOOTSTRAP": "ssh"}  # MPICH and Intel MPI
+    if not terms.ranks_per_node:  # Open MPI would find room for only one
+        values |= dict.fromkeys(("OMPI_MCA_ras", "PRTE_MCA_ras"), "^slurm")
+    return {name: f'"${{{name}-{value}}}"' for name, value in values.items()}
 
 
 def _binds_gpus(options: dict[str, str]) -> bool:

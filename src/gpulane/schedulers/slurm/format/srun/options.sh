@@ -174,7 +174,7 @@ _s_read_options() {
         gpu-bind "${SLURM_GPU_BIND-}" tres-bind "${SLURM_TRES_BIND-}" wait "${SLURM_WAIT-}" \
         cpus-per-task "${SRUN_CPUS_PER_TASK-}" export "${SRUN_EXPORT_ENV-${SLURM_EXPORT_ENV-}}" \
         kill-on-bad-exit "${SLURM_KILL_BAD_EXIT-}" label "${SLURM_LABELIO-}" \
-        overlap "${SLURM_OVERLAP-}${SLURM_STEP_ID-}" open-mode "${SLURM_OPEN_MODE-}" \
+        overlap "${SLURM_OVERLAP-}${SLURM_STEPID-}" open-mode "${SLURM_OPEN_MODE-}" \
         input "${SRUN_INPUT-}" output "${SRUN_OUTPUT-}" error "${SRUN_ERROR-}"
     while [ $# -gt 0 ]; do
         _s_used=1

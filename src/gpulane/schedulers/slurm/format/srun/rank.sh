@@ -141,6 +141,8 @@ _s_become_rank() {
     export SLURM_PROCID="$_s_rank" SLURM_LOCALID="$_s_rank"
     { read -r SLURM_TASK_PID _s_rest </proc/self/stat && export SLURM_TASK_PID; } 2>/dev/null
     _s_give_gpus
+    # Seeing this, Open MPI 4 aborts for lack of Slurm's PMI, which one rank can do without.
+    if [ "$_s_ranks" -eq 1 ] && command -v orted >/dev/null; then unset SLURM_STEP_ID; fi
     if [ -n "$_s_is_multi" ]; then
         _s_rest=$(_s_program_of_rank "$1")
         shift
