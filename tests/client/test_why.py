@@ -97,7 +97,9 @@ MENTIONS = [
     traceback(OOM) + "Trying again with a smaller batch\n",
     traceback(OOM) + EPOCHS,
     "Failed to initialize NVML: Driver/library version mismatch\n" + EPOCHS,
-    "node:1:1 [0] NCCL WARN Call to ibv_create_cq failed\n",
+    "node:1:1 [0] NCCL WARN Call to ibv_create_cq failed\nusing sockets\n",
+    "Checking for 'CUDA out of memory' in old logs\n",
+    "Failed to initialize NVML: Unknown Error\nloading data\nloaded\nbuilding the model\n",
 ]
 
 
@@ -118,6 +120,7 @@ def test_a_mention_is_not_blamed(mention, end):
         traceback(MISSING, "[rank1]: ") + TIMEOUT + TORCHRUN,
         traceback(MISSING) + traceback("RuntimeError: Connection closed by peer [10.0.0.1]:1"),
         traceback(MISSING) + traceback("subprocess.CalledProcessError: Command 'a' returned 1"),
+        traceback(MISSING) + "Exception ignored in: <function a>\n" + traceback("KeyError: 1"),
         traceback(MISSING) + "Training failed with exit code 1\n",
     ],
 )
@@ -130,6 +133,7 @@ def test_the_last_error_that_is_no_consequence_is_the_cause(log):
     ("errors", "output", "said"),
     [
         (TIMEOUT + TORCHRUN, "", "timed out"),
+        ("", "n:1:1 [0] NCCL WARN Duplicate GPU detected : rank 0 and rank 1\n", "same GPU"),
         (traceback(OOM, "[rank1]: ") + TIMEOUT + TORCHRUN, "", "GPU memory"),
         (traceback(OOM, "[rank1]: ") + traceback("KeyError: 1", "[rank0]: "), "", "GPU memory"),
         (traceback(OOM) + "\nDuring handling of the above exception, another exception occurred:"
@@ -183,6 +187,14 @@ def test_a_crash_comes_before_the_output_that_it_did_not_make(user):
     ]
     assert places == sorted(set(places))
     assert user.status("last")["reason"].startswith("its command failed; the output")
+
+
+def test_the_rank_that_failed_comes_before_those_that_srun_then_ended(user):
+    rank = "[ $SLURM_PROCID = 1 ] && exit 7; exec sleep 600"
+    user.write("job.sbatch", f"#!/bin/sh\n#SBATCH -n2\nsrun -K sh -c '{rank}'\n")
+    user.gpulane("run", "job.sbatch", code=143)
+    first = user.json("why", "last")["reasons"][1]
+    assert first.startswith("Rank 1 on ") and first.endswith("with code 7.")
 
 
 @pytest.mark.pool("slurm")

@@ -10,7 +10,7 @@ from contextlib import suppress
 from gpulane.client.context import Context
 from gpulane.client.reports import Explanation
 from gpulane.errors import GpulaneError, Unreachable
-from gpulane.gpu.failure import Failure, find_failure
+from gpulane.gpu.failure import FailedRank, Failure, find_failure
 from gpulane.gpu.program_errors import PROGRAM_ERRORS
 from gpulane.job.reason import ReasonCode
 from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, Task
@@ -45,7 +45,7 @@ def explain(context: Context, job: StoredJob) -> Explanation:
         told = _about_the_end(context, job, task)
         if task.reason_code not in _ENDED_FROM_OUTSIDE:
             failure = find_failure(output, errors, [*all_symptoms(), *PROGRAM_ERRORS])
-            told += _about_the_log(failure, task)
+            told = [*_about_the_rank(failure.first_rank, task), *told, *_about_the_log(failure)]
         if task.reason_code is ReasonCode.FILES and task.exit_code not in (None, GPULANE_FAILURE):
             # A file that is missing after a crash is no cause.
             reasons = [_headline(job, None)]
@@ -123,16 +123,21 @@ def _signal_clause(code: int) -> str:
     return ""
 
 
-def _about_the_log(failure: Failure, task: Task) -> list[tuple[str, str | None]]:
+def _about_the_rank(rank: FailedRank | None, task: Task) -> list[tuple[str, str | None]]:
+    """Names the rank that failed first, unless the task's own host and exit code are its."""
+    if not rank or (rank.host, rank.exit_code) == (task.host, task.exit_code):
+        return []
+    where = "" if rank.host == "localhost" else f" on {rank.host}"
+    code = f"{rank.exit_code}{_signal_clause(rank.exit_code)}"
+    told: list[tuple[str, str | None]] = [
+        (f"Rank {rank.ranks}{where} failed first, with code {code}.", None)
+    ]
+    return [*told, _EXIT_CODES[rank.exit_code]] if rank.exit_code in _EXIT_CODES else told
+
+
+def _about_the_log(failure: Failure) -> list[tuple[str, str | None]]:
     """What the log says of the task's end: sentences, each with any advice."""
-    told: list[tuple[str, str | None]] = []
-    if rank := failure.first_rank:
-        where = "" if rank.host == "localhost" else f" on {rank.host}"
-        code = f"{rank.exit_code}{_signal_clause(rank.exit_code)}"
-        told.append((f"Rank {rank.ranks}{where} failed first, with code {code}.", None))
-        if rank.exit_code != task.exit_code and rank.exit_code in _EXIT_CODES:
-            told.append(_EXIT_CODES[rank.exit_code])
-    told += [(symptom.cause, symptom.fix) for symptom in failure.symptoms]
+    told: list[tuple[str, str | None]] = [(one.cause, one.fix) for one in failure.symptoms]
     if message := failure.message:
         is_cut = len(message) > _LONGEST_QUOTE
         quote = f"{message[:_LONGEST_QUOTE]}..." if is_cut else message

@@ -14,9 +14,9 @@ from msgspec import Struct
 
 from gpulane.gpu.symptoms import Symptom, matching
 
-_LONGEST_LINE = 2000
+_LONGEST_LINE, _MOST_LINES = 2000, 4000
 # A program that prints more than this many ordinary lines after an error has survived it.
-_LINES_AFTER_EXCEPTION, _LINES_AFTER_ERROR = 40, 10
+_LINES_AFTER_EXCEPTION, _LINES_AFTER_ERROR = 40, 2
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 # What launchers put before each line of a rank.
 _RANK = re.compile(
@@ -30,10 +30,11 @@ _TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
 _CHAIN = re.compile(r"During handling of the above exception|The above exception was the direct")
 _STACK = re.compile(r"\s|frame #\d|Exception raised from|[-=*]{5}|\d+ (successful|derived)")
 _ERROR = re.compile(
-    r"(?i)\b(error|fatal|failed|cannot|can't|could not|unable to|not found|no such|denied|killed)\b"
+    r"(?i)\b(error|fatal|fail(?:ed|ure)|cannot|can't|could not|unable to|not found|no such|denied|killed)\b"
     r"|segmentation fault|illegal instruction|syntax error|unbound variable"
 )
 _STARTS_A_LONG_ERROR = re.compile(r"nccl\w+: |docker: |nvidia-container-cli: ")
+_QUOTED = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")""")
 _ECHO = re.compile(r"\++ |\$ |#|>>> |(?:echo|grep|export) |(?i:tip|hint|note|usage|help)\b")
 _TABLE = re.compile(r"\s*[|+│]|.*\[Insufficient Permissions\]|[\w .]+(?:  : | : (?:0|N/A)$)")
 _NOTICE = re.compile(
@@ -108,6 +109,10 @@ def find_failure(output: str, errors: str, known: Sequence[Symptom]) -> Failure:
     streams = [_lines(errors, known), _lines(output, known)]
     ends = [(lines, at) for lines in streams if (at := _last_error(lines)) is not None]
     first_rank = _first_failed_rank(errors) or _first_failed_rank(output)
+    # NCCL calls its errors warnings, and a program that uses it directly may say no more.
+    ends = ends or [
+        (lines, len(lines) - 1) for lines in streams if lines and "NCCL WARN" in lines[-1].text
+    ]
     if not ends:
         return Failure(first_rank=first_rank)
     # The streams have no common order. An exception says most, and a consequence least.
@@ -155,10 +160,17 @@ def _symptoms_of(texts: Sequence[str], known: Sequence[Symptom]) -> list[Symptom
 
 def _lines(log: str, known: Sequence[Symptom]) -> list[_Line]:
     lines = []
-    for whole in _COLOUR.sub("", log).splitlines():
+    is_ignoring = False
+    for whole in _COLOUR.sub("", log).splitlines()[-_MOST_LINES:]:
         rank = found[0] if (found := _RANK.match(whole)) else ""
         text = whole[len(rank) :][:_LONGEST_LINE].rstrip()
-        lines.append(_Line(rank.strip(), text, _role(text, known)))
+        role = _role(text, known)
+        # Python reports, and survives, the exceptions of destructors as it exits.
+        if text.startswith("Exception ignored"):
+            is_ignoring = True
+        elif is_ignoring and role is not _Role.STACK:
+            is_ignoring, role = False, _Role.MENTION if role is _Role.EXCEPTION else role
+        lines.append(_Line(rank.strip(), text, role))
     return lines
 
 
@@ -173,6 +185,9 @@ def _role(text: str, known: Sequence[Symptom]) -> _Role:
             return _Role.NOTICE
         if _GOES_ON.search(text):
             return _Role.GOES_ON
+    unquoted = _QUOTED.sub("", text)
+    if not (is_exception or _ERROR.search(unquoted)):
+        text = unquoted  # a line that is no error may quote one
     found = matching(text, known)
     if _CONSEQUENCE.search(text) and not found:
         return _Role.CONSEQUENCE

@@ -169,7 +169,7 @@ OUT_OF_GPU_MEMORY = Symptom(
     r"|RESOURCE_EXHAUSTED: .*(Out of memory|Failed to allocate)|Resource exhausted: Out of memory"
     r"|OOM when allocating tensor(?!.*device:CPU)|ResourceExhaustedError.*failed to allocate memory"
     r"|Allocator \(GPU_\d+_bfc\) ran out of memory|Dst tensor is not initialized"
-    r"|Failed to CUDA calloc",
+    r"|Failed to CUDA calloc|^failed to allocate memory$",
     "The program ran out of GPU memory.",
     "Ask for a larger card with --gpu-memory, or use a smaller batch.",
 )
