@@ -55,6 +55,7 @@ def test_a_card_s_memory_as_a_generic_resource():
     ("options", "message"),
     [
         ("-p gpu-long", "add --gpus 1"),
+        ("--container-image=example.org#a/b:1", "in quotes"),
         ("--gres=shard:2", "one whole GPU"),
         ("-o /scratch/$USER/out", "$USER stays as it is"),
         ("-p gpu -G 1", None),

@@ -3,6 +3,7 @@
 import pytest
 
 from gpulane.gpu.card import GpuRequest
+from gpulane.job.model import AsWritten
 from gpulane.launch import script
 from gpulane.launch.site import Followed
 from testbed import driver
@@ -35,6 +36,23 @@ def outcome(node, offered=None, **asked):
     code = unit.run(**{} if offered is None else {"CUDA_VISIBLE_DEVICES": offered})
     assert code == (0 if unit.output() else 125)
     return unit.output() or unit.task().reason
+
+
+def as_written(node, count, offered=None):
+    """As `outcome`, for a native file on its own scheduler."""
+    mark = AsWritten(file_name="job")
+    unit = node.unit(REPORT, gpus=GpuRequest(count=count), hand_over=False, as_written=mark)
+    unit.run(**{} if offered is None else {"CUDA_VISIBLE_DEVICES": offered})
+    return unit.output() or unit.task().reason
+
+
+def test_a_native_file_keeps_what_it_was_given_unless_that_is_nothing(node):
+    assert as_written(node, 0, "1,2") == as_written(node, 1, "1,2") == given(1, 2)
+    assert as_written(node, 0) == as_written(node, 1) == "unset/\n"
+    assert "has none of those" in as_written(node, 1, "7")
+    node.has()
+    assert "asked for a GPU" in as_written(node, 1, "0")
+    assert as_written(node, 0, "0") == "0/\n"
 
 
 def test_each_way_of_naming_cards_becomes_indices(node):

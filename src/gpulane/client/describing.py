@@ -56,6 +56,7 @@ def adapted(
     scheduler: str,
     *,
     shares_files: bool,
+    is_interactive: bool = False,
     defaults: Iterable[str] = (),
     largest_index: Callable[[], int | None] = lambda: None,
 ) -> Description:
@@ -74,6 +75,7 @@ def adapted(
     traits = TargetTraits(
         shares_files=shares_files,
         takes_environment=pass_env is not None and pass_env.level != "no",
+        is_interactive=is_interactive,
         defaults=frozenset(defaults),
         largest_index=largest_index,
     )

@@ -114,6 +114,7 @@ def prepare(
             described,
             named.entry.scheduler,
             shares_files=target.shares_files,
+            is_interactive=interactive,
             defaults=named.defaults,
             largest_index=target.largest_index,
         )

@@ -65,6 +65,7 @@ class TargetTraits(Struct, frozen=True, kw_only=True):
 
     shares_files: bool  # if not, the files that the job writes become outputs
     takes_environment: bool = True  # if not, only variables that the file names are passed
+    is_interactive: bool = False  # the job will run on the user's terminal
     defaults: frozenset[str] = frozenset()  # the job keys for which it has a default
     largest_index: Callable[[], int | None] = lambda: None  # of an array; asking may be slow
 
@@ -321,7 +322,11 @@ class _ForTarget(_Adaptation):
         is_in_reach = self.shares_files or is_there
         is_numbered_as_written = not self.job.is_array or self._keeps_array
         folders = as_written.output_folders(self.terms.streams)
-        return is_in_reach and is_numbered_as_written and folders is not None
+        if self.site.is_interactive or folders is None:
+            return False
+        paths = (os.path.join(self.job.workdir, folder) for folder in folders)
+        has_folders = not self.shares_files or all(map(as_written.can_be_made, paths))
+        return is_in_reach and is_numbered_as_written and has_folders
 
     def _decide_on_hand_over(self) -> None:
         """At home, leave the GPUs as the scheduler gives them, unless gpulane asks for them."""

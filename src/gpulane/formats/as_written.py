@@ -74,6 +74,14 @@ def output_folders(streams: Streams) -> tuple[str, ...] | None:
     return tuple(dict.fromkeys(folders))
 
 
+def can_be_made(folder: str) -> bool:
+    """Whether this folder is here, or can be made."""
+    above = folder
+    while above and not os.path.lexists(above):
+        above = os.path.dirname(above)
+    return os.path.isdir(above or ".") and (above == folder or os.access(above or ".", os.W_OK))
+
+
 def _current_folder() -> str | None:
     """The current folder by the name that the user's shell has for it. None if it is gone."""
     try:

@@ -175,3 +175,21 @@ def test_over_ssh_a_job_has_the_environment_of_a_login(user):
         assert user.gpulane("run", "--on", "hpc", "-c", "echo $FROM_LOGIN").stdout == "yes\n"
     finally:
         user.bed.admin(["rm", profile])
+
+
+def test_a_cancel_reaches_a_script_s_program_once(user):
+    program = "trap 'echo saving; sleep 1' TERM; echo up; sleep 600 & wait; echo saved"
+    job = user.submit(script(user, "-e errors", f'sh -c "{program}"; true'))
+    user.until_output(job, "up")
+    user.gpulane("cancel", job)
+    user.until_output(job, "saved")
+    assert user.gpulane("logs", job).stdout == "up\nsaving\nsaved\n"
+
+
+def test_a_script_runs_where_slurm_could_not_open_its_output_or_in_a_shell(user):
+    file = script(user, "--gpus=1 -o /no/such/out", "echo got $CUDA_VISIBLE_DEVICES")
+    assert user.gpulane("run", file).stdout == "got 0\n"
+    assert (
+        "got 0"
+        in user.shell("", script(user, "-G 1 -o out", "echo got $CUDA_VISIBLE_DEVICES")).stdout
+    )

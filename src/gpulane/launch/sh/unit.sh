@@ -35,8 +35,7 @@ _gl_supervise() {
         _gl_await 2>/dev/null
         [ -z "$gpulane_is_node_share" ] || _gl_note_failed_node
         after_command
-        # Of a native file's processes, the scheduler may have told only the first.
-        [ -z "${_gl_witness-}" ] || [ -z "$gpulane_stopping" ] || _gl_signal TERM "$_gl_tree"
+        [ -z "${_gl_witness-}" ] || _gl_tell_the_rest
         _gl_linger
         _gl_left_nothing 2>/dev/null || _gl_kill "$_gl_tree"
         _gl_remove_stand_ins

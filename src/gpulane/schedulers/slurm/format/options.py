@@ -86,7 +86,7 @@ def _is_misspelt_marker(line: str) -> bool:
 def read_options(reading: Reading) -> Iterator[SbatchOption]:
     """The file's options, in order. Raises BadInput for a word that sbatch would refuse."""
     lines = batch_script.directives(reading, "#SBATCH", _is_misspelt_marker)
-    words = [word for line in lines for word in _words(line)]
+    words = [word for line in lines for word in _words(reading, line)]
     if len(words) > _MOST_WORDS:
         raise words[_MOST_WORDS].error(f"the directives are over the limit of {_MOST_WORDS} words")
     words.reverse()
@@ -111,7 +111,10 @@ def read_options(reading: Reading) -> Iterator[SbatchOption]:
             raise word.error(f"'{brief(text)}' is not an option, and sbatch would refuse it", fix)
 
 
-def _words(line: Value) -> Iterator[Value]:
+def _words(reading: Reading, line: Value) -> Iterator[Value]:
+    if re.match(r"""[^"'\\#]*--container-image[= ][^\s"'\\#]+#""", str(line.data)):
+        message = "sbatch takes the # in the image's name for a comment: put the name in quotes"
+        reading.warn(line.where, message)
     return directive_words(str(line.data), line.where, always_escapes=True)
 
 
