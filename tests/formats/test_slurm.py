@@ -3,7 +3,7 @@ import pytest
 from gpulane.config.value import Value
 from gpulane.errors import Refused
 from gpulane.job.description import overridden
-from tests.formats.reading import adapted, read, refusal, sbatch, warned
+from tests.formats.reading import adapted, convert, read, refusal, sbatch, warned
 
 
 @pytest.mark.parametrize(
@@ -196,3 +196,9 @@ def test_a_heterogeneous_job_runs_on_slurm_alone():
 )
 def test_a_directive_stays_as_sbatch_reads_it(line, option):
     assert adapted(sbatch(line), "slurm").job.native["slurm"] == (option,)
+
+
+def test_a_converted_job_file_keeps_the_ranks_for_slurm():
+    described = read(convert(sbatch("-n 2 --gpus-per-task=1 -A lab"), "gpulane").text)
+    assert (described.job.cpus, described.job.gpus.count) == (2, 2)
+    assert described.job.native == {"slurm": ("--ntasks=2", "--gpus-per-task=1", "--account=lab")}

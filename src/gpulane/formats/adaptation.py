@@ -248,14 +248,11 @@ class _Adaptation:
         """Ask for the CPUs rank by rank, or mpirun would find room for one rank on each node."""
         job, name, rank_lines = self.job, self.to.name, self.to.format.rank_lines
         ranks = self.terms.ranks_per_node or 1
-        if self.is_for_job_file and ranks > 1 and (own_lines := self.source.format.rank_lines):
+        if self.is_for_job_file and ranks > 1 and self.source.format.rank_lines:
             # Under the file's own scheduler, its real commands will start the ranks.
             name = self.source.name
-            lines = (
-                *own_lines(ranks, math.ceil((job.cpus or 1) / ranks)),
-                *job.native.get(name, ()),
-            )
-            self.job = replace(job, native=job.native | {name: lines})
+            own = (each.text for each in self.terms.directives if "cpus" in each.keys)
+            self.job = replace(job, native=job.native | {name: (*own, *job.native.get(name, ()))})
             return
         if self.is_home or ranks == 1 or not rank_lines or not self._is_mpi_served():
             return

@@ -4,10 +4,10 @@
 _gl_with_gpus() {
     _gl_devices='' _gl_uuids='' gpulane_host=${gpulane_host:-$(uname -n)}
     _gl_offered=$(offered_gpus | tr -s ' ' , | sed 's/CUDA//g')
-    _gl_earlier_problem=$gpulane_problem
+    [ -z "$gpulane_problem" ] || { "$1"; return; }
     if [ "$_gl_gpus" -gt 0 ] || [ -n "$_gl_offered" ]; then _gl_note_given; fi
     # /dev/kfd shows AMD's cards, of which nvidia-smi knows nothing.
-    if [ "$_gl_gpus" -eq 0 ] || [ -e /dev/kfd ]; then gpulane_problem=$_gl_earlier_problem; fi
+    if [ "$_gl_gpus" -eq 0 ] || [ -e /dev/kfd ]; then gpulane_problem=''; fi
     "$1"
 }
 

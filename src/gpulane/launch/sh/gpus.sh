@@ -61,6 +61,7 @@ _gl_claim_patiently() {
 # Runs its argument once, with the GPUs set or with gpulane_problem saying why there are none.
 _gl_with_gpus() {
     _gl_next=$1 _gl_devices='' _gl_uuids='' gpulane_host=${gpulane_host:-$(uname -n)}
+    [ -z "$gpulane_problem" ] || { "$_gl_next"; return; }
     _gl_offered=$(offered_gpus | tr -s ' ' , | sed 's/CUDA//g')
     if ! command -v nvidia-smi >/dev/null; then
         # shellcheck disable=SC2046
