@@ -28,10 +28,13 @@ _EXCEPTION = re.compile(
 )
 _TRACEBACK = re.compile(r"Traceback \(most recent call last\)")
 _CHAIN = re.compile(r"During handling of the above exception|The above exception was the direct")
-_STACK = re.compile(r"\s|frame #\d|Exception raised from|[-=*]{5}|\d+ (successful|derived)")
+_STACK = re.compile(
+    r"\s|frame #\d|Exception raised from|[-=*]{5}|\d+ (successful|derived)"
+    r"|Failures:$|Root Cause \(|\[\d+\]:$"  # the headings of torchrun's summary
+)
 _ERROR = re.compile(
-    r"(?i)\b(error|fatal|fail(?:ed|ure)|cannot|can't|could not|unable to|not found|no such|denied|killed)\b"
-    r"|segmentation fault|illegal instruction|syntax error|unbound variable"
+    r"(?i)\b(error|fatal|fail(?:ed|ure)|cannot|can't|could not|unable to|not found|no such"
+    r"|denied|killed)\b|segmentation fault|illegal instruction|syntax error|unbound variable"
 )
 _STARTS_A_LONG_ERROR = re.compile(r"nccl\w+: |docker: |nvidia-container-cli: ")
 _QUOTED = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")""")
