@@ -51,7 +51,7 @@ RUNNING = [
     manifest(
         "init-gpu",
         pod=f'initContainers: [{{name: a, image: "busybox:stable", command: ["true"], {ONE_GPU}}}]',
-        main="image: busybox:stable",
+        main="{image: 'localhost/shell-less:1', env: [{name: a-b, value: c}]}",
     ),
 ]
 # No node can take these, which is not gpulane's to judge.
@@ -92,6 +92,7 @@ WAITING = [
     manifest(
         "own-command",
         "Pod",
+        pod="initContainers: [{name: a, image: a, resources: {limits: {memory: 1Gi, cpu: 2}}}]",
         main="{command: null, args: [--fast], resources: {limits: {nvidia.com/gpu.shared: 2}}}",
     ),
 ]

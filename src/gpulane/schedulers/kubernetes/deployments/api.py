@@ -86,11 +86,13 @@ class Deployments:
 
         A command that is text runs in a shell. `force` sends what no node can run today.
         """
+        count = _whole(gpus, "gpus", 1, _MOST_GPUS)
         draft = services.from_settings(
             services.checked_name(name),
             _checked_image(image),
             command,
-            gpus=_whole(gpus, "gpus", 1, _MOST_GPUS),
+            gpus=count,
+            resource=self._gpu_resource(count, force),
             replicas=_whole(replicas, "replicas", 0, _MOST_REPLICAS),
             port=None if port in (None, "") else _whole(port, "port", 1, _LAST_PORT),
             env=env or {},
@@ -253,6 +255,17 @@ class Deployments:
                 if not (left := rollout.own(found, pods.items())):
                     return
         self._notify(f"{len(left)} Pods of {name} are still ending")
+
+    def _gpu_resource(self, count: int, force: bool) -> str:
+        """The name under which the cluster offers this many GPUs on one node."""
+        job, survey = Job(gpus=GpuRequest(count=count)), ClusterSurvey.of(self._cluster)
+        choice = gpu_choice.choose(job, survey, self._settings.gpu_resource, force=force)
+        if choice.is_claim:
+            raise Refused(
+                "this cluster gives GPUs only through claims, which these flags can't make",
+                fix="Deploy a file with a Deployment and its ResourceClaimTemplate.",
+            )
+        return choice.resource
 
     def _send(self, drafts: Sequence[services.Draft], force: bool, dry_run: bool) -> Deployed:
         """Have the server check all these objects, and then apply them unless in a dry run."""

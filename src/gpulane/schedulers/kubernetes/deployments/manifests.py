@@ -76,6 +76,7 @@ def from_settings(
     command: str | Sequence[str] | None,
     *,
     gpus: int,
+    resource: str = placement.GPU,
     replicas: int,
     port: int | None,
     env: Mapping[str, str],
@@ -90,7 +91,7 @@ def from_settings(
         "env": [{"name": name, "value": literal(value)} for name, value in env.items()],
         "ports": [{"containerPort": port}] if port else [],
         "readinessProbe": port and {"tcpSocket": {"port": port}, "periodSeconds": 2},
-        "resources": {"limits": {placement.GPU: gpus}},
+        "resources": {"limits": {resource: gpus}},
         "volumeMounts": [mount],
     }
     pod = {"containers": [{k: v for k, v in container.items() if v}], "volumes": [volume]}

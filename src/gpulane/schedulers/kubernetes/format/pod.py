@@ -155,6 +155,9 @@ class PodReader:
             reading.set("memory", where, memory_mib=rounded_up(memory / MIB))
         if disk := peak("ephemeral-storage"):
             reading.set("disk", where, disk_mib=rounded_up(disk / MIB))
+        for name, key in _KEY_OF_RESOURCE.items():
+            if peak(name) and name not in _requests(self._main_value):
+                reading.keep("{}", where, key)  # Other containers ask for it, and they stay.
         self._keep_resources()
 
     def _read_claims(self, containers: Sequence[Value], where: str) -> int:
@@ -280,7 +283,8 @@ class PodReader:
                 self._keep_of_main(key, as_text, "command")
         if not has_command:
             arguments = Value.of(texts["args"], given["args"].where)
-            self._keep_of_main("args", arguments, label="the entrypoint that takes these args")
+            label = "the entrypoint that takes these args"
+            self._keep_of_main("args", arguments, label=label, unless=("command", "commands"))
         if folder := self._main.pop("workingDir", None):
             self._reading.note(folder=folder.word())
             self._keep_of_main("workingDir", folder, is_bookkeeping=True)

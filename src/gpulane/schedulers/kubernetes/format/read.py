@@ -272,9 +272,8 @@ def _read_settings(reading: Reading, workload: Workload, main_name: str) -> None
         fragment = _of_the_job("spec", "activeDeadlineSeconds", reading.job.time_s)
         reading.keep(fragment, deadline.where, "time", unless=("grace",))
         if reading.job.tasks > 1:
-            reading.keep(
-                fragment, deadline.where, label="one deadline for all tasks (each gets it)"
-            )
+            label = "one deadline for all tasks (each gets it)"
+            reading.keep(fragment, deadline.where, label=label, unless=("time", "grace"))
     for name in ("backoffLimit", "backoffLimitPerIndex"):
         if limit := settings.pop(name, None):
             retries = limit.whole(0, 2**31)

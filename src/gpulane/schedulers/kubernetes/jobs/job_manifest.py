@@ -117,7 +117,7 @@ def _launcher(run: Run, steering: Steering | None, has_depot: bool) -> str:
     if is_untouched:
         job = replace(job, gpus=GpuRequest(count=_sure_gpus(job)))
     if _has_written_command(job) and not (job.command or run.interactive):
-        job = replace(job, command=("/bin/sh", f"{GIVEN}/written.sh"))
+        job = replace(job, command=(f"{OWN}/sh", f"{GIVEN}/written.sh"))
     workdir: str | None = "."  # the image's own working folder
     if run.has_remote_workdir:
         workdir = job.workdir
@@ -169,7 +169,7 @@ def job_manifest(
     spec = template["spec"]
     main = main_container(spec)
     if has_launcher(run):
-        _put_launcher_first(run, main)
+        _put_launcher_first(run, main, has_depot)
     steer(run, spec, main, settings, steering)
     if has_depot:
         _match_sidecar(spec, main)
@@ -203,13 +203,14 @@ def job_manifest(
     return manifest
 
 
-def _put_launcher_first(run: Run, main: Manifest) -> None:
+def _put_launcher_first(run: Run, main: Manifest, has_depot: bool) -> None:
     """Have the container start sh/pod.sh, which gets a manifest's own command as arguments."""
     if not _has_written_command(run.job):
         if main["command"] != _command(run) or main.get("args"):
             raise Refused("the command is given twice: in the job, and under 'native'")
         return
-    main["command"] = [*_command(run), *main["command"]]
+    shell = [f"{OWN}/busybox", "sh"] if has_depot else ["/bin/sh"]  # The image may have none.
+    main["command"] = [*shell, *_command(run)[1:], *main["command"]]
     if run.again or run.job.pack > 1:  # The Pod's index is then not its task's.
         variables = [{"name": "JOB_COMPLETION_INDEX", "value": _TASK_MARK}]
         for each in main["env"]:
@@ -383,7 +384,11 @@ def _add_launcher(
     ]
     if has_depot:
         spec["terminationGracePeriodSeconds"] += _HAND_IN_S
-        spec["initContainers"] = [_sidecar(settings) | {"volumeMounts": mounts}]
+        sidecar = _sidecar(settings) | {"volumeMounts": mounts}
+        if _has_written_command(run.job):  # The hook holds that back until its BusyBox is there.
+            wait = ["sh", "-c", f"until [ -e {OWN}/busybox ]; do sleep 0.05; done"]
+            sidecar["lifecycle"] = {"postStart": {"exec": {"command": wait}}}
+        spec["initContainers"] = [sidecar]
 
 
 def _sidecar(settings: KubernetesSettings) -> Manifest:

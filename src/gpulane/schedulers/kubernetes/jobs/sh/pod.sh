@@ -69,11 +69,22 @@ join_depot() {
 
 # Fills in from BusyBox the tools that the launcher needs and the image lacks.
 add_missing_tools() {
+    [ ! -d $_own/tools ] || return 0
     for tool in awk cmp cp df find head mktemp readlink stat tar tee wc xargs; do
         command -v $tool >/dev/null && continue
         mkdir -p $_own/tools && ln -s ../busybox $_own/tools/$tool
     done
     [ ! -d $_own/tools ] || PATH=$PATH:$_own/tools
+}
+
+# Makes $_own/sh. An image without a shell, as a manifest may have, gets all of BusyBox's tools.
+find_shell() {
+    if [ -x /bin/sh ]; then
+        ln -s /bin/sh $_own/sh
+    else
+        $_own/busybox mkdir $_own/tools && $_own/busybox --install -s $_own/tools &&
+            PATH=$PATH:$_own/tools && ln -s busybox $_own/sh
+    fi
 }
 
 # Notes a manifest's own command for written.sh, as quoted words. Before it stand the variables that
@@ -82,7 +93,7 @@ note_command() (
     export LC_ALL=C
     tr '\000\n' '\n\001' </proc/$$/environ |
         sed "/^[A-Za-z_][A-Za-z0-9_]*=/{/@gpulane-task@/!d;}; s/'/'\\\\''/g; s/^/'/; s/\$/' \\\\/" |
-        sed '1s/^/env /' | tr '\001' '\n'
+        sed "1s|^|$(command -v env) |" | tr '\001' '\n'
     for word; do
         printf '%s\n' "$word" | sed "s/'/'\\\\''/g; 1s/^/'/; \$s/\$/' \\\\/"
     done
@@ -147,7 +158,7 @@ start_launcher() {
     _path=$PATH
     command eval "$_container_variables" 2>/dev/null
     PATH=$_path
-    exec /bin/sh "$@"
+    exec /gpulane/run/sh "$@"
 }
 
 # Runs the task at $position under the launcher, and sets $result. Its output is copied for the depot.
@@ -195,7 +206,7 @@ run_task() {
 
 trap 'open_log; exit 143' TERM
 exec 9>&1 2>/dev/null
-mkdir $_own/tasks && ln -s $_given/secrets.sh $_own ||
+find_shell && mkdir $_own/tasks && ln -s $_given/secrets.sh $_own ||
     give_up "its image lacks the usual shell tools, such as mkdir, mkfifo, dd and tar"
 if [ -e $_given/depot ]; then
     persist test -e $_own/busybox || give_up "its sidecar has not provided BusyBox"
