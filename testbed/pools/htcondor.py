@@ -1,6 +1,10 @@
 """HTCondor, whose execute hosts see neither the user's home nor GPULANE_HOME."""
 
 import shutil
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from types import MappingProxyType
 
 from testbed import admin, condor_release, driver, hosts, image
 from testbed.batch import CARDS, CPUS, FAULTY_HOST, MEMORY_MIB, BatchPool
@@ -64,6 +68,8 @@ SCHEDD_INTERVAL = 2
 PERIODIC_EXPR_INTERVAL = 2
 UPDATE_INTERVAL = 2
 POLLING_INTERVAL = 2
+# Until then condor_tail waits.
+STARTER_INITIAL_UPDATE_INTERVAL = 1
 """
 
 DOCKER_SETTINGS = """\
@@ -73,9 +79,69 @@ DOCKER_TRUST_LOCAL_IMAGES = true
 DOCKER_EXTRA_ARGUMENTS = --network=none --gpus all
 """
 
+# Each site's line, and its configuration.
+SITES = {
+    "no-streaming": (
+        "The schedd refuses a job that streams its output.",
+        """\
+SUBMIT_REQUIREMENT_NAMES = NoStream
+SUBMIT_REQUIREMENT_NoStream = StreamOut =!= true && StreamErr =!= true
+SUBMIT_REQUIREMENT_NoStream_REASON = "stream_out and stream_err are no longer supported"
+""",
+    ),
+    "job-length": (
+        "+GPUJobLength limits a job: short to 12 hours, medium (the default) to 24, long to 168.",
+        """\
+JOB_TRANSFORM_NAMES = Length
+JOB_TRANSFORM_Length @=end
+    DEFAULT GPUJobLength "medium"
+@end
+HOURS = [short = 12; medium = 24; long = 168][GPUJobLength]
+SYSTEM_PERIODIC_REMOVE = JobStatus == 2 && time() - JobCurrentStartDate > 3600 * $(HOURS)
+""",
+    ),
+    "max-runtime": (
+        "A job is removed after +MaxRuntime seconds, or else after 20 minutes.",
+        """\
+USUAL_RUNTIME = 1200
+SYSTEM_PERIODIC_REMOVE = JobStatus == 2 && \\
+    time() - JobCurrentStartDate > (MaxRuntime ?: $(USUAL_RUNTIME))
+""",
+    ),
+    "enforced-disk": (
+        "A job is held when it uses more disk than it asked for, which is 10 MB by default.",
+        """\
+JOB_DEFAULT_REQUESTDISK = 10240
+STARTER_UPDATE_INTERVAL = 1
+SHADOW_QUEUE_UPDATE_INTERVAL = 1
+SYSTEM_PERIODIC_HOLD = JobStatus == 2 && DiskUsage > RequestDisk
+SYSTEM_PERIODIC_HOLD_REASON = "it used more disk than it asked for"
+""",
+    ),
+    "hidden-machines": (
+        "The collector doesn't answer users, so condor_status fails.",
+        """\
+COLLECTOR.SEC_READ_AUTHENTICATION = REQUIRED
+COLLECTOR.DENY_READ = researcher@*, visitor@*
+""",
+    ),
+    "glideins": (
+        "The machines say that they are glideins, so others may come on demand.",
+        'GLIDEIN_Site = "North"\nSTARTD_ATTRS = $(STARTD_ATTRS) GLIDEIN_Site\n',
+    ),
+    "own-card-names": (
+        "The machines advertise their cards as 'small card' and 'a100l', unlike their driver.",
+        "MACHINE_RESOURCE_INVENTORY_GPUs = /etc/condor/renaming $(LIBEXEC)/condor_gpu_discovery"
+        " -properties $(GPU_DISCOVERY_EXTRA)\n",
+    ),
+}
+SITE_FILE = "/etc/condor/config.d/95-site"
+RENAMING = """#!/bin/sh\n"$@" | sed 's/Tesla T4/small card/g; s/NVIDIA A100[^"]*/a100l/g'\n"""
+
 
 class HTCondor(BatchPool):
     shared_files = False
+    sites = MappingProxyType({name: line for name, (line, _) in SITES.items()})
 
     def __init__(self, bed: Bed, config: str = "", gpu1: str = "", docker: bool = False) -> None:
         """`config` ends every host's condor_config. `gpu1` lists other cards for that host."""
@@ -122,12 +188,43 @@ class HTCondor(BatchPool):
             bed.write(f"/etc/condor/{host}.config", f"DAEMON_LIST = MASTER STARTD\n{gpus}")
             # The job's own sshd can't hand a terminal to the group tty, so it must start there.
             bed.admin("mount -t devpts -o newinstance,gid=5,mode=620 devpts /dev/pts", host=host)
+        bed.write("/etc/condor/renaming", RENAMING, 0o755)
+        if bed.site:
+            bed.write(SITE_FILE, SITES[bed.site][1])
         if self._has_docker:
             self._start_docker()
         for host in bed.hosts:
             bed.daemon(f"master-{host}", ["condor_master", "-f"], host=host)
         bed.wait_for("the execute hosts", lambda: set(self._advertised("-startd")) == set(CARDS))
         bed.wait_for("the schedd", lambda: self._advertised("-schedd") and self._answers())
+
+    def as_site(self, name: str, more: str = "") -> AbstractContextManager[None]:
+        """Be this kind of site for a while, with `more` lines. Cards keep their names."""
+        return self.configured(SITES[name][1] + more)
+
+    @contextmanager
+    def configured(self, lines: str) -> Iterator[None]:
+        """Have these lines in every host's configuration for a while."""
+        self._reconfigure(lines)
+        try:
+            yield
+        finally:
+            self._reconfigure("")
+
+    def _reconfigure(self, lines: str) -> None:
+        bed, mark = self.bed, str(time.monotonic_ns())
+        marking = f'Generation = "{mark}"\nSTARTD_ATTRS = $(STARTD_ATTRS) Generation\n'
+        bed.write(SITE_FILE, lines + marking)
+        for host in bed.hosts:
+            bed.admin(["condor_reconfig"], host=host)
+
+        def has_spread() -> bool:
+            asked = [["condor_config_val", d, "Generation"] for d in ("-schedd", "-collector")]
+            asked.append(["condor_status", "-constraint", "SlotID == 1", "-af", "Generation"])
+            answers = (bed.run(words, root=True).stdout.replace('"', "") for words in asked)
+            return all(set(answer.split()) == {mark} for answer in answers)
+
+        bed.wait_for("the new configuration", has_spread)
 
     def _start_docker(self) -> None:
         """On one host, for HTCondor alone: no job finds the command on its PATH."""
@@ -155,7 +252,7 @@ class HTCondor(BatchPool):
         return "USER_JOB_WRAPPER = /etc/condor/wrapper\n"
 
     def _advertised(self, kind: str) -> list[str]:
-        return self.bed.run(["condor_status", kind, "-af", "Machine"]).stdout.split()
+        return self.bed.run(["condor_status", kind, "-af", "Machine"], root=True).stdout.split()
 
     def _answers(self) -> bool:
         return self.bed.run(["condor_q"]).returncode == 0

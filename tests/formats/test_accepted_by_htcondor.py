@@ -4,6 +4,7 @@ from tests.formats.accepted import EXPECTED, converted, printed, run
 from tests.formats.samples import SAMPLES
 
 pytestmark = pytest.mark.pool("htcondor")
+NEEDS_LAUNCHER = ("--env", "UNUSED=1")
 
 
 def test_a_converted_job_runs_on_the_cards_that_it_asked_for(user):
@@ -19,7 +20,7 @@ def test_a_list_command_needs_no_shell(user):
     assert printed(user, "job.*.out") == ['0||it\'s "$(x)"||a', '1||it\'s "$(x)"||b']
 
 
-def test_a_submit_file_does_the_same_through_gpulane_as_through_condor_submit(user):
+def test_a_submit_file_does_the_same_under_the_launcher_as_through_condor_submit(user):
     work = user.write("bin/work.sh", '#!/bin/sh\necho "$* $THREADS $(cat)"\n')
     user.write("in.0", "zero")
     user.write("in.1", "one")
@@ -33,7 +34,7 @@ def test_a_submit_file_does_the_same_through_gpulane_as_through_condor_submit(us
     run(user, "condor_submit", "job.sub")
     expected = printed(user, "out.?")
     assert expected[1].startswith("gpu2 ") and expected[1].endswith(" none $$(x) 1 one")
-    assert user.gpulane("run", "job.sub").returncode == 0
+    assert user.gpulane("run", "job.sub", *NEEDS_LAUNCHER).returncode == 0
     assert printed(user, "gpulane-out/*/*/out.?") == expected
 
 
@@ -41,7 +42,7 @@ def test_a_submit_file_that_lists_no_files_runs_in_its_folder_where_the_host_see
     folder = user.bed.scratch / user.home.parent.name
     run(user, "sh", "-c", f"mkdir {folder} && echo unlisted >{folder}/data")
     (folder / "job.sub").write_text("executable = /bin/cat\narguments = data\nqueue\n")
-    assert user.gpulane("run", "job.sub", cwd=folder).stdout == "unlisted\n"
+    assert user.gpulane("run", "job.sub", *NEEDS_LAUNCHER, cwd=folder).stdout == "unlisted\n"
 
 
 @pytest.mark.parametrize("source", SAMPLES)

@@ -190,7 +190,7 @@ def test_htcondor_keeps_every_command_and_other_targets_name_them():
     """)
     home = adapted(described, "htcondor")
     assert set(home.job.native["htcondor"]) == {
-        *('+Site = "north"', "future_command = $(DOLLAR)(x)"),
+        *('+Site = "north"', "future_command = $(DOLLAR)(x)", "request_gpus = 1"),
         "requirements = (HasCVMFS) && (CUDACapability >= 7.0)",
     }
     away = adapted(described, "slurm")

@@ -16,8 +16,8 @@ from gpulane.launch.site import Followed, Predecessor, Run, Site
 from gpulane.schedulers.dirac import node as dirac
 from gpulane.schedulers.dirac.settings import DiracSettings
 from gpulane.schedulers.gridengine import node as gridengine
-from gpulane.schedulers.htcondor import machines
 from gpulane.schedulers.htcondor import node as htcondor
+from gpulane.schedulers.htcondor.config import ScheddConfig
 from gpulane.schedulers.kubernetes.jobs import job_manifest
 from gpulane.schedulers.slurm import node as slurm
 from gpulane.schedulers.slurm.placement import SlurmPlacement
@@ -33,7 +33,7 @@ LAUNCHERS = {
     "local": lambda run: launcher(run, Site(folder="/job", started_by="queue")),
     "slurm": lambda run: launcher(run, slurm.launch_site(SHARED, run.job, WAY, {})),
     "gridengine": lambda run: launcher(run, gridengine.launch_site(SHARED, run, "0", None, [])),
-    "htcondor": lambda run: htcondor.launch_script(run, None, None, machines.ScheddConfig()),
+    "htcondor": lambda run: htcondor.launch_script(run, None, None, ScheddConfig()),
     "dirac": lambda run: dirac.launch_script(run, DiracSettings(), None),
     "kubernetes": lambda run: job_manifest.scripts(run, has_depot=True)["launch.sh"],
 }

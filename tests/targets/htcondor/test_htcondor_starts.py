@@ -13,7 +13,7 @@ from gpulane.job.task import Task
 from gpulane.launch.record import latest_attempts
 from gpulane.launch.site import Run
 from gpulane.launch.stream import split
-from gpulane.schedulers.htcondor import arrivals, machines, units
+from gpulane.schedulers.htcondor import arrivals, config, units
 from gpulane.schedulers.htcondor.node import launch_script
 from gpulane.targets.files.disk import Disk
 from tests.harness import PATIENCE_S
@@ -43,7 +43,7 @@ def start(node, run, folder, number, ends, **variables):
     """Gives the launcher's exit code and its record."""
     sandbox, unit = node.root / f"sandbox{number}", folder / units.folder(1, 0)
     shutil.copytree(unit, sandbox / unit.name)
-    (sandbox / "launch.sh").write_text(launch_script(run, None, None, machines.ScheddConfig()))
+    (sandbox / "launch.sh").write_text(launch_script(run, None, None, config.ScheddConfig()))
     argv = ["sh", "-c", 'echo $$ >.pid; exec "$@"', "sh", *node.argv, "launch.sh", "0", str(number)]
     stream = unit / f"{number}.out"
     (folder / f"stream.1.0.{number}.err").touch()

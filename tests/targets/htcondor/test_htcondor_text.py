@@ -9,17 +9,29 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpulane.errors import Refused
+from gpulane.errors import BadInput, Refused
 from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job, Mount
 from gpulane.job.task import Task
 from gpulane.launch.record import latest_attempts
 from gpulane.launch.site import Run
-from gpulane.schedulers.htcondor import arrivals, events, images, machines, request, streams, tails
+from gpulane.schedulers.htcondor import (
+    arrivals,
+    config,
+    events,
+    images,
+    machines,
+    request,
+    streams,
+    survey,
+    tails,
+)
 from gpulane.schedulers.htcondor.node import launch_script
+from gpulane.schedulers.htcondor.settings import HTCondorSettings
 from gpulane.schedulers.registry import make_target
 from gpulane.store.jobs import Store
 from gpulane.store.stored import TargetEntry
+from gpulane.targets.settings import read_settings
 
 HEAD = "(012.00{}.000) 2026-01-01 10:00:00"
 EVENTS = {
@@ -49,7 +61,7 @@ def run_of(**keys):
     return Run(id="7", token="abc", job=Job(**{"command": "true", **keys}))
 
 
-def submit_file(settings=machines.ScheddConfig(), **keys):  # noqa: B008
+def submit_file(settings=config.ScheddConfig(), **keys):  # noqa: B008
     return request.submit_file(run_of(**keys), None, settings)
 
 
@@ -145,12 +157,12 @@ def test_native_constraints_are_joined_with_ours():
 )
 def test_htcondor_s_own_defaults_are_not_taken_for_the_site_s(memory, disk):
     dump = f"JOB_DEFAULT_REQUESTDISK = {disk}\nJOB_DEFAULT_REQUESTMEMORY = {memory}\n"
-    file = submit_file(machines.config(dump))
+    file = submit_file(config.read(dump))
     assert "\nrequest_memory = 2048\n" in file and "\nrequest_disk = " in file
 
 
 def test_a_site_s_own_policies_are_respected():
-    site = machines.config(
+    site = config.read(
         "JOB_DEFAULT_REQUESTMEMORY = 4000\nSYSTEM_PERIODIC_RELEASE = NumHolds < 3\n"
         "SCHEDD_ALLOW_LATE_MATERIALIZE = False\n"
     )
@@ -180,7 +192,7 @@ def test_what_htcondor_s_containers_lack_goes_to_the_launcher_or_is_refused(keys
 def test_a_container_that_was_given_no_driver_fails_before_the_command(tmp_path, library, code):
     run = run_of(image="ubuntu:24.04", command="echo began")
     script = launch_script(
-        run, None, images.container(run, None, pool_runs_them=True), machines.ScheddConfig()
+        run, None, images.container(run, None, pool_runs_them=True), config.ScheddConfig()
     )
     (tmp_path / "launch.sh").write_text(script)
     (tmp_path / library).touch()
@@ -254,3 +266,85 @@ def test_the_tail_is_found_after_a_repeated_write_too(arrived, lost, repeated):
     streamed = b"".join(lines[:arrived] + lines[:arrived][-repeated:])
     kept = b"%d\n%s" % (len(b"".join(lines)), b"".join(lines[-300:]))
     assert tails.missing(streamed, len(streamed), kept) == b"".join(lines[arrived:])
+
+
+@pytest.mark.parametrize(
+    ("setting", "seconds", "lines"),
+    [
+        ("MaxRuntime", 7200, ["+MaxRuntime = 7800"]),
+        ("+Wall: hours", 3600, ["+Wall = 2"]),
+        ("jobflavour", 7200, ['+JobFlavour = "longlunch"']),
+        ("JobDurationCategory", 30 * 3600, ['+JobDurationCategory = "Long"']),
+        ("L: long=3d, short=4h; Mins: minutes", 60, ['+L = "short"', "+Mins = 11"]),
+        ("none", 60, []),
+    ],
+)
+def test_time_is_sent_as_the_site_s_attribute(setting, seconds, lines):
+    found = config.read("SYSTEM_PERIODIC_HOLD = GPUJobLength")
+    site = found.overruled(read_settings(HTCondorSettings, {"time_attribute": setting}))
+    assert re.findall(r"(?m)^\+.*", submit_file(site, time_s=seconds)) == lines
+    assert "\n+" not in submit_file(site)
+
+
+@pytest.mark.parametrize("setting", ["a b", "A: days", "A: x=soon", 'A: "x"=1h', "A\n= 1"])
+def test_a_time_attribute_that_cannot_be_read_is_named(setting):
+    with pytest.raises(BadInput, match="time_attribute"):
+        read_settings(HTCondorSettings, {"time_attribute": setting})
+
+
+def test_a_job_s_own_attribute_beats_the_one_for_its_time():
+    site = config.read("SYSTEM_PERIODIC_REMOVE = RemoteWallClockTime > MaxRuntime")
+    file = submit_file(site, time_s=60, native={"htcondor": ("MY.MaxRuntime = 5",)})
+    assert re.findall(r"MaxRuntime = (\d+)", file) == ["5"]
+
+
+@pytest.mark.parametrize(
+    ("dump", "streams"),
+    [
+        ("SUBMIT_REQUIREMENT_A = StreamOut =!= true\n", True),
+        ("SUBMIT_REQUIREMENT_NAMES = B, A\nSUBMIT_REQUIREMENT_A = streamerr =!= true\n", False),
+        ("JOB_TRANSFORM_NAMES = A\nJOB_TRANSFORM_A @=end\n  SET StreamOut false\n@end\n", False),
+    ],
+)
+def test_only_a_rule_in_force_stops_streaming(dump, streams):
+    assert ("stream_output = true" in submit_file(config.read(dump))) == streams
+
+
+@pytest.mark.parametrize(
+    ("dump", "keys", "most_mib", "asked"),
+    [
+        ("", {"disk_mib": 51200, "image": "big:1"}, None, "50GB"),
+        ("", {"image": "big:1"}, None, "(21504 + "),
+        ("", {"image": "nvcr.io/nvidia/pytorch:1"}, None, "(50176 + "),
+        ("", {"image": "big:1"}, 8000, "(5024 + "),
+        ("", {"image": "big:1", "runtime": "docker"}, None, "(1024 + "),
+        ("JOB_DEFAULT_REQUESTDISK = 2G", {"image": "big:1"}, None, "DiskUsage, 2097152}"),
+    ],
+)
+def test_disk_has_room_for_a_registry_image(dump, keys, most_mib, asked):
+    run = run_of(**keys)
+    container = images.container(run, None, pool_runs_them=True)
+    file = request.submit_file(run, container, config.read(dump), most_mib)
+    assert asked in re.search("request_disk = .*", file)[0]
+
+
+def test_only_a_pool_that_shows_all_its_machines_refuses_a_job():
+    machine, job = 'Machine = "a"\nTotalCpus = 4\n', Job(gpus=GpuRequest(count=0), cpus=64)
+    with pytest.raises(Refused, match="64 CPUs"):
+        survey.read(machine, config.ScheddConfig()).judge(job, force=False)
+    [warning] = survey.read(machine, config.read("FLOCK_TO = far")).judge(job, force=False)
+    assert "other pools" in warning
+    for output in ("", "denied:\nError: communication error"):
+        assert survey.read(output, config.ScheddConfig()).judge(job, force=False) == []
+
+
+def test_a_card_is_chosen_by_the_name_that_the_site_gives_it(tmp_path):
+    run = run_of(gpus=GpuRequest(models=("big",)), command="echo has $CUDA_VISIBLE_DEVICES")
+    (tmp_path / "launch.sh").write_text(launch_script(run, None, None, config.ScheddConfig()))
+    ads = [("GPU-aaaaaaaa", "bigger"), ("GPU-bbbbbbbb", "Our big one")]
+    lines = (f'GPUs_{id} = [ Id = "{id}"; DeviceName = "{name}" ]\n' for id, name in ads)
+    (tmp_path / ".machine.ad").write_text("".join(lines))
+    node = {"PATH": os.defpath, "CUDA_VISIBLE_DEVICES": "GPU-aaaaaaaa, GPU-bbbbbbbb"}
+    script = "sed -i 's/nvidia-smi/no-such-tool/g' launch.sh; sh launch.sh 0 0"
+    done = subprocess.run(["sh", "-c", script], cwd=tmp_path, env=node, capture_output=True)
+    assert b"has GPU-bbbbbbbb\n" in done.stdout

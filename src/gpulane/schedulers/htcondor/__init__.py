@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpulane.schedulers.descriptor import Scheduler, TargetSpec
 from gpulane.schedulers.htcondor.settings import HTCondorSettings
-from gpulane.targets.support import DISK_NOT_RESERVED, Support, honoured
+from gpulane.targets.support import Support, honoured
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
@@ -17,8 +17,7 @@ if TYPE_CHECKING:
 
 _SUPPORTS = {
     **honoured("gpus.count", "gpus.model", "gpus.memory", "gpus.capability", "gpus.cuda"),
-    **honoured("cpus", "memory", "time", "grace", "image", "runtime"),
-    "disk": DISK_NOT_RESERVED,
+    **honoured("cpus", "memory", "disk", "time", "grace", "image", "runtime"),
     **honoured("inputs", "data", "outputs", "discard", "pass_env"),
     **honoured("array", "max_parallel", "pack", "retries", "after", "hosts"),
     "gpus.share": Support("no", "HTCondor gives each job cards of its own"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from shlex import quote
 
@@ -14,11 +14,14 @@ from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.schedulers.htcondor import arrivals, streams, units
 from gpulane.schedulers.htcondor.handle import HTCondorHandle
+from gpulane.schedulers.htcondor.peeking import Peeker
+from gpulane.schedulers.htcondor.streams import Start
 from gpulane.store.folder import STREAMS
 from gpulane.store.stored import StoredJob
 from gpulane.targets.batch.carrier import Archives
-from gpulane.targets.batch.handle import PartState
+from gpulane.targets.batch.handle import PartState, numbers_in
 from gpulane.targets.batch.merge import Records
+from gpulane.targets.batch.target import BatchTarget
 from gpulane.targets.contract import Submission
 from gpulane.targets.files.disk import Disk
 from gpulane.targets.outcome import LostFiles
@@ -31,6 +34,10 @@ _UNLOGGED = PartState(id="", phase="pending")
 
 class StreamedFiles(Archives[HTCondorHandle]):
     """Mirrors each launcher's streams, and counts a result only once its archive has arrived."""
+
+    def __init__(self, target: BatchTarget[HTCondorHandle]) -> None:
+        super().__init__(target)
+        self._peeker = Peeker(target)
 
     def prepare(self, submission: Submission, handle: HTCondorHandle) -> None:
         super().prepare(submission, handle)
@@ -55,11 +62,12 @@ class StreamedFiles(Archives[HTCondorHandle]):
             (job.round, int(unit), int(start)): int(size)
             for size, unit, start in _STREAM.findall(output)
         }
-        if not sizes:
-            return Records()
         run, folder = self.target.run_of(job), self.target.store.folder(job)
         own = list(filter(handle.owns, states))
         is_queued, by_unit = any(state.is_live for state in own), handle.by_unit(own)
+        is_streamed = handle.extra.is_streamed
+        if not is_streamed:
+            sizes = self._with_peeked(job, handle, sizes, by_unit)
         logged = {unit: by_unit.get(unit, _UNLOGGED) for _, unit, _ in sizes}
         phases = {unit: state.phase for unit, state in logged.items()}
         over = {unit for unit, state in logged.items() if not (is_queued and state.is_live)}
@@ -76,7 +84,8 @@ class StreamedFiles(Archives[HTCondorHandle]):
             for attempt, has_exited in checked.without_files.items():
                 lost_files[attempt] = LostFiles(has_exited, cause)
         # A task that ran in a folder of the pool's own has nothing to send back.
-        return Records(texts, {} if run.has_remote_workdir else lost_files)
+        lost_files = {} if run.has_remote_workdir else lost_files
+        return Records(texts, lost_files, arrive_at_end=not is_streamed)
 
     def milestones(self, jobs: Sequence[StoredJob]) -> list[int]:
         """The size of each single unit's event log, which grows only a few times."""
@@ -86,10 +95,18 @@ class StreamedFiles(Archives[HTCondorHandle]):
 
     def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
         target, folder = self.target, self.target.store.folder(job)
-        begun = [task for task in tasks if task.started or task.attempt > 1]
+        begun = [
+            task for task in tasks if task.started or task.attempt > 1 or task.state == "running"
+        ]
         runs = (target.run_of(replace(job, round=round)) for round in range(1, job.round + 1))
         starts = {start: task for run in runs for start, task in streams.starts_of(run, begun)}
         target.spool.catch_up(folder, target.handle_of(job), streams.names(starts))
+        if not (handle := target.handle_of(job)).extra.is_streamed:
+            running = (task.index for task in tasks if task.state == "running")
+            for unit in sorted(
+                {u for u in map(target.run_of(job).unit_of, running) if u is not None}
+            ):
+                self._peek(job, handle, unit, is_for_record=False)
         for start, task in starts.items():
             is_last = job.has_ended or (task.has_ended and target.run_of(job).job.pack == 1)
             for stream in STREAMS:
@@ -109,6 +126,37 @@ class StreamedFiles(Archives[HTCondorHandle]):
             f"rm -f {quote(folder)}/followed.tar\n{units.emptying(folder, job.token, job.round)}"
         )
         self.target.transport.run(script, patience_s=_PATIENCE_S)
+
+    def _with_peeked(
+        self,
+        job: StoredJob,
+        handle: HTCondorHandle,
+        sizes: Mapping[Start, int],
+        states: Mapping[int, PartState],
+    ) -> dict[Start, int]:
+        """`sizes` with the starts that only condor_tail has shown, after a look at new ones."""
+        folder, is_pack = self.target.store.folder(job), units.is_pack(self.target.run_of(job))
+        under_way = {
+            start[1] for start in streams.mirrored_starts(folder, job.round) if not sizes.get(start)
+        }
+        for unit, state in states.items():
+            if state.phase == "running" and (is_pack or unit not in under_way):
+                self._peek(job, handle, unit, is_for_record=True)
+        settled = numbers_in(handle.settled)
+        seen = (
+            start for start in streams.mirrored_starts(folder, job.round) if start[1] not in settled
+        )
+        return {**dict.fromkeys(seen, 0), **sizes}
+
+    def _peek(
+        self, job: StoredJob, handle: HTCondorHandle, unit: int, *, is_for_record: bool
+    ) -> None:
+        """Mirror what a running unit has printed. Its first note tells which start that is."""
+        folder, run = self.target.store.folder(job), self.target.run_of(job)
+        for stream in STREAMS[:1] if is_for_record else STREAMS:
+            printed = self._peeker.look((handle.ids[0], unit), stream, is_hurried=is_for_record)
+            if start := streams.start_that_printed(run, unit, printed):
+                streams.mirrored(folder, job.token, start, stream, is_last=False).feed([printed])
 
 
 def _pack_for_retry(transport: Transport, folder: str, run: Run) -> set[int]:

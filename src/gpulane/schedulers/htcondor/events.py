@@ -13,7 +13,8 @@ from gpulane.targets.outcome import LIVE, Phase
 
 # Holds that people place and lift: condor_hold, `hold = true` and the spooling of inputs.
 DELIBERATE_HOLDS = (1, 15, 16)
-_HOLD_PHASES: dict[int, Phase] = {34: "out_of_memory", 46: "time_limit", 47: "time_limit"}
+TIME_HOLDS = (46, 47)
+_HOLD_PHASES: dict[int, Phase] = {34: "out_of_memory", **dict.fromkeys(TIME_HOLDS, "time_limit")}
 _EXECUTED, _EVICTED, _TERMINATED, _SHADOW_FAILED, _ABORTED = 1, 4, 5, 7, 9
 _HELD, _RELEASED, _NOT_RECONNECTED, _FACTORY_REMOVED = 12, 13, 24, 36
 _EVENT = re.compile(r"^(\d{3}) \((\d+)\.(-?\d+)\.\d+\).*\n((?:[ \t].*\n|\n)*)\.\.\.$", re.M)

@@ -13,8 +13,11 @@ from gpulane.launch import files
 from gpulane.launch.shell import script_beside
 from gpulane.launch.site import Run
 from gpulane.schedulers.htcondor import units
+from gpulane.schedulers.htcondor.format.write import escaped
 
-WAITING_LINES = ("MY.GpulaneReady = false", "requirements = MY.GpulaneReady")
+READY = "MY.GpulaneReady"
+WAITING_LINES = (f"{READY} = false", f"requirements = {READY}")
+COLLECTING = "collect.sh"  # gives a job that had no launcher a folder with its outputs
 _OPEN = "insist edit GpulaneReady true\ncondor_reschedule\nexit 0\n"
 # The files are hard links. GNU tar ends with 1 if another follower links one while it is read.
 _PACKING = """\
@@ -35,19 +38,22 @@ def gathering(run: Run, folder: str) -> str:
     lines = ["umask 077"]
     for other in run.follows:
         token = other.folder.rpartition("-")[2]
+        collecting = f"[ ! -f {COLLECTING} ] || /bin/sh ./{COLLECTING}"
+        lines.append(f"(cd {quote(other.folder)} && {{ {collecting}; }}) 2>/dev/null")
         lines.append(f"(\n{units.receiving_all(other.folder, token)}\n) || exit")
     lines += [f"{files.gathering(run, folder)} && cd {quote(folder)} || exit", _PACKING]
     return "".join(f"{line}\n" for line in lines)
 
 
-def submit_file(run: Run, script_name: str, label: str) -> str:
+def submit_file(run: Run, folder: str, label: str) -> str:
     """The gate's submit file. `label` is the waiting job's, and $(follower) its cluster."""
     waiting = f'GpulaneJob == \\"{label}\\" && !GpulaneReady'
     lines = [
         "universe = scheduler",
         f"batch_name = gpulane-{run.id}-after",
         "executable = /bin/sh",
-        f"arguments = {script_name} {label}",
+        f"initialdir = {escaped(folder)}",
+        f"arguments = after.sh {label}",
         "getenv = PATH, HOME, CONDOR_CONFIG, _CONDOR_*",
         "MY.GpulaneFollower = $(follower)",
         "# Without its gate the job would wait for ever, so it goes if the gate leaves first.",

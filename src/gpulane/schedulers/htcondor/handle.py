@@ -11,6 +11,9 @@ class HTCondorExtra(Struct, frozen=True):
     label: str  # the value of the attribute GpulaneJob in this round's jobs
     log: str  # the name of this round's event log
     is_paced: bool  # HTCondor makes the array's jobs as it goes
+    is_streamed: bool = True
+    is_verbatim: bool = False  # a submit file went as it is, with no launcher
+    firsts: tuple[int, ...] = ()  # the first task of each cluster that such a file made
 
 
 class HTCondorHandle(BatchHandle, kw_only=True):

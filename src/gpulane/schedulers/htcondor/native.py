@@ -14,12 +14,13 @@ _TAKEN = {
     "command": "executable transfer_executable shell arguments args cmd input stdin",
     "workdir": "initialdir initial_dir iwd remote_initialdir",
     "inputs": "should_transfer_files preserve_relative_paths transfer_input_remaps",
-    "outputs": "output error stdout stderr out err stream_output stream_error transfer_output "
+    "outputs": "output error stdout stderr out err transfer_output "
     "transfer_error transfer_output_files transfer_output_remaps when_to_transfer_output "
     "output_destination output_directory",
     "max_parallel": "max_materialize",
     "retries": "checkpoint_exit_code",
 }
+STREAMING = ("stream_output", "stream_error")
 _OF_THE_LOG = ("dagman_log", "log_xml", "ulog_format_options", "userlog", "userlogusexml")
 
 
@@ -38,6 +39,20 @@ def commands(lines: Iterable[str]) -> list[tuple[str, str]]:
     return found
 
 
+def any_commands(lines: Iterable[str]) -> list[tuple[str, str]] | None:
+    """As `commands`, for a job with no launcher. None if any is not one plain command."""
+    found = [_LINE.fullmatch(line) for line in lines]
+    pairs = [(parts[1], parts[2]) for parts in found if parts and not parts[2].endswith("\\")]
+    is_plain = len(pairs) == len(found) and all(n.lower() not in _KEYWORDS for n, _ in pairs)
+    return pairs if is_plain else None
+
+
+def is_for_tracking(name: str) -> bool:
+    """Whether this command would change the label or the event log by which a job is followed."""
+    plain = re.sub(r"^(\+|my\.)", "", name.lower())
+    return plain in _OF_THE_LOG or plain.startswith(("gpulane", "dagmannodes"))
+
+
 def variables(given: Iterable[tuple[str, str]]) -> tuple[str, ...]:
     """The names that an `environment` command sets."""
     values = " ".join(value for name, value in given if name.lower() == "environment")
@@ -54,7 +69,7 @@ def _check(name: str, value: str) -> None:
     for key, names in _TAKEN.items():
         if plain in names.split():
             raise Refused(f"native.htcondor can't set {name}", fix=f"Use the job's own '{key}'.")
-    if plain in _OF_THE_LOG or plain.startswith("gpulane"):
+    if is_for_tracking(name):
         raise Refused(f"native.htcondor can't set {name}: gpulane follows the job by it")
     if plain == "universe" and value.lower() not in ("vanilla", "container", "docker"):
         raise Refused(f"native.htcondor can't set {name}: gpulane has no {value} universe")

@@ -11,9 +11,10 @@ from gpulane.errors import Refused
 from gpulane.launch.script import launcher
 from gpulane.launch.shell import script_beside
 from gpulane.launch.site import Run, Site
-from gpulane.schedulers.htcondor import native
+from gpulane.schedulers.htcondor import native, request
+from gpulane.schedulers.htcondor.config import ScheddConfig
+from gpulane.schedulers.htcondor.format.write import name_pattern
 from gpulane.schedulers.htcondor.images import Container
-from gpulane.schedulers.htcondor.machines import ScheddConfig
 from gpulane.schedulers.htcondor.tails import TAIL_BYTES
 
 _BESIDE_ARCHIVES_BYTES = 2 * TAIL_BYTES + (64 << 10)  # what else a start sends home
@@ -32,6 +33,8 @@ def launch_script(
         needs_driver = job.gpus.count > 0 and job.hand_over
     elif container and container.is_sent:
         sent_image = os.path.basename(container.reference)
+    # HTCondor has matched the cards by the site's names, which need not be the driver's.
+    models, job = job.gpus.models, replace(job, gpus=replace(job.gpus, models=()))
     commands = native.commands(job.native.get("htcondor", ()))
     has_own_transfers = any(name.lower() == "transfer_input_files" for name, _ in commands)
     if has_own_transfers and (job.image or workdir):
@@ -49,6 +52,8 @@ def launch_script(
             "token": run.token,
             "round": run.round,
             "grace_s": job.grace_s or None,
+            "name_pattern": name_pattern(models) if models else None,
+            "is_streamed": request.is_streamed(job, config),
             "needs_driver": needs_driver,
             "sent_image": sent_image,
             "has_own_transfers": has_own_transfers,

@@ -7,12 +7,17 @@ from collections.abc import Iterable, Iterator
 
 from gpulane.errors import Refused
 from gpulane.job.model import Job
+from gpulane.job.units import time_text
+from gpulane.launch import image
 from gpulane.launch.site import Run
 from gpulane.schedulers.htcondor import gate, native, streams, units
+from gpulane.schedulers.htcondor.config import ScheddConfig
 from gpulane.schedulers.htcondor.events import DELIBERATE_HOLDS
-from gpulane.schedulers.htcondor.format.write import classad_string, escaped, require_gpus
+from gpulane.schedulers.htcondor.format import per_task
+from gpulane.schedulers.htcondor.format.command import is_true
+from gpulane.schedulers.htcondor.format.macros import macro_key
+from gpulane.schedulers.htcondor.format.write import classad_string, escaped, require_gpus, size
 from gpulane.schedulers.htcondor.images import Container
-from gpulane.schedulers.htcondor.machines import ScheddConfig
 from gpulane.targets.files.cache import archive_names
 
 _STARTS = "$$([NumJobStarts ?: 0])"  # filled in each time that the job is matched
@@ -20,7 +25,11 @@ _MACHINE_VACATE_S = "(isInteger(TARGET.MachineMaxVacateTime) ? TARGET.MachineMax
 _VACATE_S = f"$$([min({{MY.JobMaxVacateTime ?: {_MACHINE_VACATE_S}, {_MACHINE_VACATE_S}}})])"
 # What is sent lies on the node twice. DiskUsage is what an earlier start has needed.
 _SENT_MIB = "(TransferInputSizeMB + (MY.GpulaneFollowedMB ?: 0))"
-_DISK_KIB = f"max({{1024 * (1024 + 2 * {_SENT_MIB}), DiskUsage}})"
+_SCRATCH_MIB = 1024
+# Apptainer keeps a registry image's layers in the scratch folder, unpacks them there, and packs
+# them again. NVIDIA's own images are the largest in common use.
+_IMAGE_MIB, _NVIDIA_IMAGE_MIB = 20 << 10, 48 << 10
+_PROCESS = re.compile(r"\$\((?:Process|ProcId)\)", re.IGNORECASE)
 _JOINS = {
     "requirements": " && ",
     "require_gpus": " && ",
@@ -44,13 +53,17 @@ def event_log(round: int) -> str:
     return f"events.{round}.log"
 
 
-def submit_file(run: Run, container: Container | None, config: ScheddConfig) -> str:
+def submit_file(
+    run: Run, container: Container | None, config: ScheddConfig, most_disk_mib: int | None = None
+) -> str:
+    """The file's text. `most_disk_mib` is the disk of the pool's largest machine, if known."""
     own = [
-        f"batch_name = {_batch_name(run)}",
+        *_batch_name(run),
         f'MY.GpulaneJob = "{label(run)}"',
-        *_files(run),
+        *_files(run, config),
         *(container.lines() if container else ()),
         *_resources(run, config),
+        *_disk(run, container, config, most_disk_mib),
         *(gate.WAITING_LINES if run.job.after else ()),
         *_pace(run, config),
         f"periodic_remove = {_hopeless(run.job, config, container)}",
@@ -58,7 +71,13 @@ def submit_file(run: Run, container: Container | None, config: ScheddConfig) -> 
     pairs = [(name, value) for name, _, value in (line.partition(" = ") for line in own)]
     # A job has one `log`, so the user's gets the same events as DAGMan's would.
     given = [("dagman_log" if n.lower() == "log" else n, value) for n, value in _native(run.job)]
-    lines = [*_merged([*pairs, *given]), f"queue {run.units}"]
+    given = [(name, value) for name, value in given if name.lower() not in native.STREAMING]
+    queue = f"queue {run.units}"
+    if any(_PROCESS.search(value) for _, value in given) and (run.again or run.job.pack > 1):
+        # The job's own lines mean a task by $(Process), and here that counts something else.
+        given = [(name, _PROCESS.sub(f"$({per_task.TASK})", value)) for name, value in given]
+        queue = per_task.queue([run.starts_of(unit)[0][0] for unit in range(run.units)])
+    lines = [*_merged([*pairs, *given]), queue]
     return "".join(f"{line}\n" for line in lines)
 
 
@@ -66,6 +85,31 @@ def is_paced(run: Run, config: ScheddConfig) -> bool:
     """Whether HTCondor makes the array's jobs as it goes, which it calls late materialization."""
     is_asked_for = any(name.lower().endswith("max_idle") for name, _ in _native(run.job))
     return is_asked_for or any(_pace(run, config))
+
+
+def is_streamed(job: Job, config: ScheddConfig) -> bool:
+    """Whether HTCondor sends the launcher's output home while it runs."""
+    own = (value for name, value in _native(job) if name.lower() in native.STREAMING)
+    return config.allows_streaming and all(map(is_true, own))
+
+
+def time_warnings(seconds: int | None, config: ScheddConfig, *, is_sure: bool) -> Iterator[str]:
+    """Warn of a time beyond the site's longest step, or refuse it if that step `is_sure`."""
+    for attribute in config.time_attributes:
+        if attribute.steps and (seconds or 0) > (longest := attribute.steps[-1])[0]:
+            problem = (
+                f"the job may take {time_text(seconds or 0)}, and the site's longest "
+                f"{attribute.name}, {longest[1]}, is {time_text(longest[0])}"
+            )
+            if is_sure:
+                fix = "Ask for less 'time', with fewer retries or a smaller pack, or add --force."
+                raise Refused(problem, fix=fix)
+            yield f"{problem}, so the site may end it sooner"
+
+
+def host_constraint(hosts: Iterable[str]) -> str:
+    named = (f"{field} == {classad_string(host)}" for host in hosts for field in _HOST_NAMES)
+    return escaped(" || ".join(named))
 
 
 def _native(job: Job) -> list[tuple[str, str]]:
@@ -86,12 +130,15 @@ def _merged(commands: Iterable[tuple[str, str]]) -> Iterator[str]:
         yield f"{name} = {_JOINS.get(name, '').join(terms)}"
 
 
-def _batch_name(run: Run) -> str:
-    name = re.sub(r"[^\w.+-]+", "_", run.job.name or "", flags=re.ASCII)[:40]
-    return f"gpulane-{run.id}-{name}" if name else f"gpulane-{run.id}"
+def _batch_name(run: Run) -> Iterator[str]:
+    if not run.job.as_written:
+        name = re.sub(r"[^\w.+-]+", "_", run.job.name or "", flags=re.ASCII)[:40]
+        yield f"batch_name = gpulane-{run.id}-{name}" if name else f"batch_name = gpulane-{run.id}"
+    elif name := re.sub(r'[\s"\\]+', " ", run.job.name or "").strip():
+        yield f"batch_name = {escaped(name)}"
 
 
-def _files(run: Run) -> Iterator[str]:
+def _files(run: Run, config: ScheddConfig) -> Iterator[str]:
     yield "executable = launch.sh"
     if run.interactive:
         # HTCondor's sshd runs this in place of a login shell.
@@ -106,7 +153,8 @@ def _files(run: Run) -> Iterator[str]:
         else:
             yield f"output = {streams.name(run.round, '$(Process)', _STARTS, 'out')}"
         yield f"error = {streams.name(run.round, '$(Process)', _STARTS, 'err')}"
-        yield from ("stream_output = true", "stream_error = true")
+        if is_streamed(run.job, config):
+            yield from (f"{name} = true" for name in native.STREAMING)
         yield from units.submit_lines(run)
     yield f"log = {event_log(run.round)}"
     yield "should_transfer_files = YES"
@@ -120,27 +168,52 @@ def _files(run: Run) -> Iterator[str]:
 
 def _resources(run: Run, config: ScheddConfig) -> Iterator[str]:
     job = run.job
-    if job.gpus.count:
+    if job.gpus.count and not job.is_written("gpus.count"):
         yield f"request_gpus = {job.gpus.count}"
-        if constraint := require_gpus(job.gpus):
-            yield f"require_gpus = {escaped(constraint)}"
+    if job.gpus.count and (constraint := require_gpus(job.gpus)):
+        yield f"require_gpus = {escaped(constraint)}"
     if job.cpus:
         yield f"request_cpus = {job.cpus}"
-    # HTCondor's own defaults allow for neither CUDA nor the inputs once they are unpacked.
-    if job.memory_mib or (job.gpus.count and not config.has_default_memory):
+    # HTCondor's own default doesn't allow for CUDA.
+    if job.memory_mib or (job.gpus.count and not (config.has_default_memory or job.as_written)):
         yield f"request_memory = {job.memory_mib or _GPU_JOB_MEMORY_MIB}"
-    if not config.has_default_disk:
-        yield f"request_disk = {_DISK_KIB}"
     if job.hosts:
-        named = (
-            f"{field} == {classad_string(host)}" for host in job.hosts for field in _HOST_NAMES
-        )
-        yield f"requirements = {escaped(' || '.join(named))}"
+        yield f"requirements = {host_constraint(job.hosts)}"
     if run.unit_time_s:
         overhead_s = 0 if run.interactive else _OVERHEAD_S
         yield f"allowed_execute_duration = {run.unit_time_s + overhead_s}"
+        own = {macro_key(name) for name, _ in _native(job)}
+        for attribute in config.time_attributes:
+            if macro_key(f"+{attribute.name}") not in own:
+                yield attribute.line(run.unit_time_s, overhead_s)
     if job.grace_s:
         yield f"job_max_vacate_time = {job.grace_s + _OVERHEAD_S}"
+
+
+def _disk(
+    run: Run, container: Container | None, config: ScheddConfig, most_mib: int | None
+) -> Iterator[str]:
+    """The request for scratch space: the job's own, or else room for its inputs and its image."""
+    job, is_sent = run.job, bool(run.has_inputs or run.follows or (container and container.is_sent))
+    if job.disk_mib and not is_sent:
+        yield f"request_disk = {size(job.disk_mib)}"
+    elif job.disk_mib:
+        yield f"request_disk = 1024 * max({{{job.disk_mib}, 2 * {_SENT_MIB}}})"
+    elif not job.as_written:
+        image_mib = _image_room_mib(container, most_mib)
+        ours = f"1024 * ({_SCRATCH_MIB + image_mib} + 2 * {_SENT_MIB}), DiskUsage"
+        if not config.default_disk:
+            yield f"request_disk = max({{{ours}}})"
+        elif is_sent or image_mib:
+            yield f"request_disk = max({{{ours}, {config.default_disk}}})"
+
+
+def _image_room_mib(container: Container | None, most_mib: int | None) -> int:
+    """A guess at what an image needs, but never so much that no machine could take the job."""
+    if not container or container.needs_docker or image.is_path(container.reference):
+        return 0
+    room = _NVIDIA_IMAGE_MIB if "nvcr.io/" in container.reference else _IMAGE_MIB
+    return min(room, most_mib // 2) if most_mib else room
 
 
 def _pace(run: Run, config: ScheddConfig) -> Iterator[str]:

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from gpulane.job.task import Task
+from gpulane.launch.record import line_of, notes
 from gpulane.launch.site import Run
+from gpulane.launch.stream import marker
 from gpulane.schedulers.htcondor import tails
 from gpulane.store.folder import STREAMS, JobFolder, Stream
 from gpulane.targets.files.mirror import Mirror
 from gpulane.targets.outcome import Phase
 
 Start = tuple[int, int, int]  # the round, the unit, and how often that unit had started before
+_OF_A_RESULT = ("exit", "outputs", "wrote", "carried")
 _CUT = (
     b"gpulane: this log may be incomplete: the attempt was killed or lost its node, "
     b"and the last of its output may not have arrived\n"
@@ -59,8 +63,29 @@ def records(
     found: dict[int, list[str]] = {}
     for start in sorted(sizes):
         mirror = mirrored(folder, token, start, "out", is_last=False)
-        found.setdefault(start[1], []).append(mirror.record())
+        # A result that was only peeked at dies with its node, and the task then runs again.
+        record = mirror.record() if sizes[start] else _without_results(mirror.record())
+        found.setdefault(start[1], []).append(record)
     return found
+
+
+def _without_results(record: str) -> str:
+    return "".join(line_of(*note) for note in notes(record) if note[2] not in _OF_A_RESULT)
+
+
+def mirrored_starts(folder: JobFolder, round: int) -> list[Start]:
+    """The starts of this round of which the folder has a record."""
+    names = "\n".join(os.listdir(folder.file("records")))
+    found = re.findall(rf"^{round}\.(\d+)\.(\d+)$", names, re.MULTILINE)
+    return [(round, int(unit), int(start)) for unit, start in found]
+
+
+def start_that_printed(run: Run, unit: int, printed: bytes) -> Start | None:
+    """The start whose stream begins with these bytes, by the attempt in their first note."""
+    found = re.search(re.escape(marker(run.token)) + rb"(\d+) (\d+) ", printed)
+    if not found or not (first := dict(run.starts_of(unit)).get(int(found[1]))):
+        return None
+    return run.round, unit, (int(found[2]) - first) // (run.job.retries + 1)
 
 
 def size_of(path: str) -> int:

@@ -25,7 +25,7 @@ COMMANDS = word_list(
     transfer_executable preserve_relative_paths should_transfer_files when_to_transfer_output
     stream_output stream_error shell checkpoint_exit_code transfer_checkpoint_files"""
 )
-_FOLDER = ("initialdir", "initial_dir", "iwd")
+FOLDER_COMMANDS = ("initialdir", "initial_dir", "iwd")
 _INPUTS = "transfer_input_files"
 _QUOTED_WORD = re.compile(r"(?:'(?:[^']|'')*'|[^\s'])+|(')")
 _QUOTED_PART = re.compile(r"'((?:[^']|'')*)'")
@@ -69,7 +69,7 @@ class CommandReader:
     def read(self) -> None:
         """Gather all templates first, since their holes decide which variables the tasks have."""
         reading, tasks = self._reading, self._tasks
-        folder = self._text(*_FOLDER)
+        folder = self._text(*FOLDER_COMMANDS)
         # Jobs with a folder each either have their files sent from it, or run in it.
         source = ""
         if template.holes(folder) and self._sends_files(folder):
@@ -128,7 +128,7 @@ class CommandReader:
         is_asked = self._key(_INPUTS) or (self._insists_on_transfer() and has_program)
         return bool(is_asked) and all(
             path.count("/") == folder.count("/") and not path.startswith(("/", ".."))
-            for path in self._tasks.distinct(self._key(*_FOLDER) or "")
+            for path in self._tasks.distinct(self._key(*FOLDER_COMMANDS) or "")
         )
 
     def _setting(self, name: str, default: str = "") -> str:
@@ -249,7 +249,9 @@ class CommandReader:
             return []
         paths, where = self._all_paths(_INPUTS), self._where(_INPUTS)
         if source:
-            each = zip(*map(self._tasks.each, (self._key(*_FOLDER) or "", _INPUTS)), strict=True)
+            each = zip(
+                *map(self._tasks.each, (self._key(*FOLDER_COMMANDS) or "", _INPUTS)), strict=True
+            )
             paths = [_within(own, path) for own, text in each for path in _split_paths(text)]
         has_folders = any("/" in path and "://" not in path for path in paths)
         if has_folders and (source or not self._keeps_folders()):
@@ -297,9 +299,9 @@ class CommandReader:
         """Set the folder, inputs and outputs of jobs that all start from one folder."""
         reading = self._reading
         if folder:
-            reading.set("workdir", self._where(*_FOLDER), workdir=folder)
+            reading.set("workdir", self._where(*FOLDER_COMMANDS), workdir=folder)
         program = reading.terms.executable or "/"
-        is_sent = inputs or outputs or (self._key(*_FOLDER) and not folder)
+        is_sent = inputs or outputs or (self._key(*FOLDER_COMMANDS) and not folder)
         if is_sent and not program.startswith("/") and "\0" not in program:
             inputs.insert(0, program)
         elif not self._insists_on_transfer():
@@ -310,7 +312,7 @@ class CommandReader:
 
     def _enter(self, folder: str) -> None:
         """Let jobs with a folder each run in it, where their files already are."""
-        where = self._where(*_FOLDER)
+        where = self._where(*FOLDER_COMMANDS)
         self._reading.note(folder=folder)
         if self._key("transfer_input_files", "transfer_output_files", "transfer_output_remaps"):
             self._reading.warn(where, "each job runs in its own initialdir, and no files are sent")

@@ -15,10 +15,12 @@ from gpulane.schedulers.htcondor.format.expressions import number, operands, unq
 
 GpuTerm = tuple[str, dict[str, Any]]  # a job key, and fields of GpuRequest
 
-LIMIT_COMMANDS = (
-    *("gpus_minimum_memory", "gpus_minimum_capability"),
-    *("gpus_maximum_capability", "gpus_minimum_runtime"),
-)
+LIMIT_COMMANDS = {
+    "gpus_minimum_memory": "gpus.memory",
+    "gpus_minimum_capability": "gpus.capability",
+    "gpus_maximum_capability": "gpus.capability",
+    "gpus_minimum_runtime": "gpus.cuda",
+}
 BOX_FACTOR = " * 0.9"  # after a size, marks it as the one on the box
 _PROPERTIES = "capability|globalmemorymb|devicename|driverversion|maxsupportedversion"
 _ATTRIBUTE = re.compile(rf"(?:target\.|my\.)?(?:cuda0?|gpus?_)?({_PROPERTIES})", re.IGNORECASE)
@@ -30,16 +32,17 @@ _REGEXP = re.compile(rf'regexp\s*\(\s*({_STRING})\s*,\s*([\w.]+)\s*(?:,\s*"\w*"\
 _MEMBER = re.compile(rf"stringListI?Member\s*\(\s*([\w.]+)\s*,\s*({_STRING})\s*\)", re.I)
 
 
-def size_mib(text: str) -> int | None:
-    """Parse a size, in MiB unless it has a unit. None for an expression that isn't constant."""
+def size_mib(text: str, per_mib: int = 1) -> int | None:
+    """Parse a size, where `per_mib` without a unit make a MiB. None if it isn't constant."""
     if found := re.fullmatch(rf"({NUMBER})\s*([kmgt])(?:i?b)?", text, re.IGNORECASE):
         return rounded_up(Fraction(found[1]) * 1024 ** "kmgt".index(found[2].lower()) / 1024)
     value = number(text)
-    return None if value is None or value < 0 else math.ceil(value)
+    return None if value is None or value < 0 else math.ceil(value / per_mib)
 
 
 def read_limit(reading: Reading, command: str, value: Value) -> None:
-    """Read one of the `LIMIT_COMMANDS`."""
+    """Read one of the `LIMIT_COMMANDS`. It is kept for HTCondor too."""
+    reading.keep(f"{command} = {value.data}", value.where, LIMIT_COMMANDS[command])
     if not reading.job.gpus.count:
         _warn_unrequested(reading, command, value.where)
     elif command == "gpus_minimum_memory":

@@ -56,9 +56,12 @@ class QueueStatement(NamedTuple):
 class Statements:
     """Runs through a submit file when it is made, and collects its `queues`."""
 
-    def __init__(self, reading: Reading) -> None:
+    def __init__(self, reading: Reading, *, keeps_blank_items: bool = False) -> None:
+        """HTCondor itself makes a job of a blank line in a `queue from` file."""
+        self._keeps_blank_items = keeps_blank_items
         self.queues: list[QueueStatement] = []
         self.budget = Budget()
+        self.is_complete = True  # the file itself says which jobs there are
         self.texts: list[str] = []  # of the file, and of those that it includes
         self._reading = reading
         self._macros = {n: Macro(n, text, reading.text.origin) for n, text in predefined().items()}
@@ -73,6 +76,7 @@ class Statements:
             where = reading.at(reading.text.content.rstrip().count("\n") + 1)
             reading.warn(where, "there is no queue statement, without which HTCondor runs nothing")
             self._queue("", where, iter(()))
+            self.is_complete = False
 
     def _expanded(self, text: str, where: str) -> str:
         """Expand a condition, path or queue statement, which is done before any job exists."""
@@ -190,6 +194,7 @@ class Statements:
             return text
         if not is_optional:
             message = f"'{brief(path)}' is not a file here, so the job was read without it"
+            self.is_complete = False
             self._reading.obstruct(where, message, "Run gpulane in the folder that holds it.")
         return None
 
@@ -236,10 +241,12 @@ class Statements:
             raise _never_runs(where)
         elif source == "-":
             message = "this line takes its items from standard input, which gpulane doesn't read"
+            self.is_complete = False
             self._reading.obstruct(where, message, "Save them in a file, and name that file.")
             return [(0, "")]
         elif text := self._file(source, where):
-            rows = [row for row in map(str.strip, text.content.split("\n")) if row]
+            listed = text.content.removesuffix("\n").split("\n") if text.content else []
+            rows = [row for row in map(str.strip, listed) if row or self._keeps_blank_items]
         else:
             return [(0, "")]
         if kind != "from":

@@ -13,7 +13,7 @@ from gpulane.errors import Refused
 from gpulane.formats import batch_script, script, template
 from gpulane.formats.writer import Writing, card_name_words
 from gpulane.gpu.card import GpuRequest, version_text
-from gpulane.gpu.catalogue import model_pattern
+from gpulane.gpu.catalogue import is_known_word, model_pattern
 from gpulane.gpu.match import least_reported_mib
 from gpulane.job.directives import Streams
 from gpulane.job.model import Job
@@ -22,7 +22,7 @@ from gpulane.job.model import Job
 RUN_LINES = 'eval "set --; $(printf "%s\\n" "$@")"'
 _CAN_SAY = (
     *("gpus.model", "gpus.memory", "gpus.capability", "gpus.cuda", "time", "inputs", "outputs"),
-    *("workdir", "pass_env", "max_parallel", "retries"),
+    *("disk", "workdir", "pass_env", "max_parallel", "retries"),
 )
 _CONSTRAINT = re.compile(r"\s*(requirements|require_gpus)\s*=\s*(.*)", re.IGNORECASE | re.DOTALL)
 _ENVIRONMENT = re.compile(r'\s*environment\s*=\s*"(.*)"\s*', re.IGNORECASE)
@@ -45,6 +45,10 @@ def escaped(text: str) -> str:
     return "$$(DOLLARDOLLAR)(".join(parts)
 
 
+def size(mib: int) -> str:
+    return f"{mib}MB" if mib % 1024 else f"{mib // 1024}GB"
+
+
 def classad_string(text: str) -> str:
     """Quote a string as a submit file does, where a backslash escapes only a quote."""
     if text.endswith("\\"):
@@ -59,12 +63,25 @@ def argument(word: str) -> str:
     return word.replace('"', '""')
 
 
+def site_word_pattern(word: str) -> str:
+    """A pattern, in lower case, for the names that hold a site's own word for a card."""
+    parts = re.findall(r"[a-z0-9]+", word.lower()) or [".^"]
+    return f"(^|[^a-z0-9]){'[^a-z0-9]*'.join(parts)}([^a-z0-9]|$)"
+
+
+def name_pattern(models: Sequence[str]) -> str:
+    """A pattern for the DeviceName of these models. It holds no quote, space or backslash."""
+    usual = model_pattern(models)
+    own = (m for m in models if not (is_known_word(m) and re.search(usual, m.lower())))
+    return "|".join([usual, *map(site_word_pattern, own)])
+
+
 def require_gpus(request: GpuRequest, *, readable: bool = False) -> str | None:
     """The constraint on each card. The readable form matches names less exactly."""
     terms = []
     if request.models:
         words = (r"\b.*\b".join(card_name_words(model)) for model in request.models)
-        pattern = rf"\b({'|'.join(words)})\b" if readable else model_pattern(request.models)
+        pattern = rf"\b({'|'.join(words)})\b" if readable else name_pattern(request.models)
         terms.append(f'regexp({classad_string(pattern)}, DeviceName, "i")')
     if least := least_reported_mib(request):
         is_box = readable and least == (request.memory_mib or 0) * 9 // 10
@@ -105,6 +122,7 @@ def write(writing: Writing) -> str:
     which says that the sweep is in the queue statement rather than in a script.
     """
     writing.take_data_as_inputs()
+    writing.spell_out_families(by_capability=True)
     job = writing.job
     writing.can_say(_CAN_SAY)
     is_listed = _can_list_tasks(job)
@@ -239,7 +257,7 @@ def _script(job: Job, text: str) -> Iterator[str]:
 
 def _resources(writing: Writing) -> Iterator[str]:
     job, gpus = writing.job, writing.job.gpus
-    if gpus.count:
+    if gpus.count and not job.is_written("gpus.count"):
         yield f"request_gpus = {gpus.count}"
     if constraint := require_gpus(gpus, readable=True):
         yield f"require_gpus = {constraint}"
@@ -253,7 +271,9 @@ def _resources(writing: Writing) -> Iterator[str]:
     if job.cpus:
         yield f"request_cpus = {job.cpus}"
     if mib := job.memory_mib:
-        yield f"request_memory = {f'{mib}MB' if mib % 1024 else f'{mib // 1024}GB'}"
+        yield f"request_memory = {size(mib)}"
+    if job.disk_mib:
+        yield f"request_disk = {size(job.disk_mib)}"
     if job.time_s:
         yield f"allowed_execute_duration = {job.time_s}"
     if job.retries:

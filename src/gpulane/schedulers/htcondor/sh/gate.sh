@@ -5,7 +5,7 @@ follower="GpulaneJob == \"$1\""
 # again, until the job is no longer there.
 insist() {
     while :; do
-        if cluster=$(condor_q -constraint "$follower" -limit 1 -af ClusterId) &&
+        if cluster=$(condor_q -constraint "$follower" -af ClusterId) &&
             { [ -n "$cluster" ] || cluster=$(condor_q -factory -constraint "$follower" -af ClusterId); }; then
             [ -n "$cluster" ] || exit 0
             "$@" && return
@@ -16,7 +16,7 @@ insist() {
 
 # By its id, since a constraint would leave out the jobs that HTCondor has yet to make.
 edit() {
-    condor_qedit "$cluster" "$@"
+    for each in $(printf '%s\n' "$cluster" | uniq); do condor_qedit "$each" "$@" || return; done
 }
 
 # Arguments: the job's id, its event log, its number of units.

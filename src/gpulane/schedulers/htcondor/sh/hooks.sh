@@ -99,7 +99,27 @@ review_unit() {
 
 # A job that was given no card must not claim one, as it would on an empty offer.
 offered_gpus() {
-    printf %s "${CUDA_VISIBLE_DEVICES:-${_CONDOR_AssignedGPUs:-none}}"
+    set -- "${CUDA_VISIBLE_DEVICES:-${_CONDOR_AssignedGPUs:-none}}"
+    [ -z "$_hook_name_pattern" ] || _hook_named=$(cards_of_the_model "$1" 2>/dev/null)
+    printf %s "${_hook_named:-$1}"
+}
+
+# Prints those of these cards that the machine's ad calls by a name that the job asked for. A claim
+# that is used again may hold others too.
+cards_of_the_model() {
+    _hook_pattern=$_hook_name_pattern awk -v offer="$1" '
+        function value(name) {
+            if (!match(tolower($0), "[[; ]" name " = \"[^\"]*")) return ""
+            return substr($0, RSTART + length(name) + 5, RLENGTH - length(name) - 5)
+        }
+        value("id") != "" && tolower(value("devicename")) !~ ENVIRON["_hook_pattern"] {
+            other[value("id")]
+        }
+        END {
+            for (i = 1; i <= split(offer, card, /[, ]+/); i++)
+                if (!(card[i] in other || "CUDA" card[i] in other || substr(card[i], 1, 12) in other))
+                    printf "%s%s", (printed++ ? "," : ""), card[i]
+        }' "${_CONDOR_MACHINE_AD:-.machine.ad}"
 }
 
 # Links to the files that the job's own transfer_input_files has brought.
@@ -148,7 +168,7 @@ hand_in() {
 # submit host at once, while HTCondor moves files only when a start ends.
 after_task() {
     [ "$_hook_archive_task" = "$gpulane_task" ] && [ -z "$gpulane_stopping" ] || return 0
-    [ "$(gpulane_tasks_left)" -gt 1 ] || return 0
+    [ -n "$_hook_is_streamed" ] && [ "$(gpulane_tasks_left)" -gt 1 ] || return 0
     [ "$_hook_streamed" -lt "$_hook_stream_budget" ] || _hook_small_bytes=$_hook_tiny_bytes
     [ "$_hook_archive_bytes" -le "$_hook_small_bytes" ] || return 0
     _hook_streamed=$((_hook_streamed + _hook_archive_bytes))
