@@ -103,7 +103,7 @@ def test_dirac_keeps_every_attribute_and_other_targets_name_them():
     home = adapted(described, "dirac").job
     assert home.inputs == ("b",)
     assert set(home.native["dirac"]) == {
-        *('Tags = {"long", "GPU"}', "CPUTime = 600", 'InputSandbox = {"LFN:/a"}')
+        *('Tags = {"GPU", "long"}', "CPUTime = 600", 'InputSandbox = {"LFN:/a"}')
     }
     away = adapted(described, "local")
     assert warned(away, 'job:3: Tags = {"long"}') and warned(away, "job:4: CPUTime")

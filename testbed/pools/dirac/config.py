@@ -1,5 +1,6 @@
 """DIRAC's configuration: what its configuration server holds, and each process's own file."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -140,6 +141,14 @@ def _workload_management(folder: Path) -> Section:
             "Authorization/FileTransfer/Default": "authenticated",
         },
     }
+
+
+def singularity(root: Path, shown: Sequence[Path], *, has_nv: bool) -> Section:
+    """What a pilot's file gains for the Singularity element. Its containers see `shown`."""
+    options = {"ContainerRoot": root, "ContainerBind": ",".join(map(str, shown))}
+    if has_nv:
+        options["ContainerOptions"] = "--nv"
+    return {"LocalSite/LocalCE": "Singularity", "Resources/Computing/Singularity": options}
 
 
 def pilot(queue: str, tags: Section, wrapper: Path) -> Section:

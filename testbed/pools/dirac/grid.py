@@ -1,7 +1,13 @@
 """Starts the database, the services and the site's workers."""
 
+import os
+import signal
 import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 from testbed import apptainer_release, hosts, ssh
 from testbed.install import SYSTEM_PATH, make_folder
@@ -14,6 +20,9 @@ APPTAINER = Path("/cvmfs/oasis.opensciencegrid.org/mis/apptainer/bin/apptainer")
 EXAMPLE_IMAGE = Path("/cvmfs/softdrive.nl/lodewijkn/cuda_example_unpacked.sif")
 """Where SURF's GPU example looks for its image. This one lists the GPUs when it is run."""
 
+IMAGE_ROOT = Path("/run/image")
+"""The Singularity element's image: the worker's root, without what is mounted in it."""
+
 # A process for each: one that serves several drops all but one of the clients that call at once.
 SERVICES = {service.partition("/")[2]: service for service in config.PORTS}
 # Each of these makes the tables of one database, and later services would race it to them.
@@ -22,9 +31,23 @@ FOR_USERS = ("JobManager", "JobMonitoring")
 FOR_PILOTS = ("Matcher", "JobStateUpdate")
 
 
+@dataclass(frozen=True)
+class Element:
+    """How a pilot with the Singularity computing element is set up."""
+
+    has_nv: bool = True
+    names_card: bool = True
+
+
 class Dirac(Pool):
     hostname = config.HOST
     faults = (*DRIVER_FAULTS, "shared-gpu")
+    sites = MappingProxyType(
+        {
+            "container-element": "GPU pilots run each job in a container, with DIRAC's Singularity "
+            "element and --nv. They name their card in DIRAC_CUDA_VISIBLE_DEVICES."
+        }
+    )
 
     @property
     def remote_home(self) -> Path:
@@ -57,7 +80,7 @@ class Dirac(Pool):
         self._daemon("optimizers", "dirac-executor", f"{WMS}/Optimizers")
         pilots = self._start_workers()
         self._await_services(*FOR_USERS, *FOR_PILOTS)
-        bed.wait_for("the pilots", lambda: all("pilot is ready" in p.read_text() for p in pilots))
+        self._await_pilots(pilots)
 
     def stop_controller(self) -> None:
         """Kill the services that take jobs and answer queries. Running jobs carry on."""
@@ -68,6 +91,24 @@ class Dirac(Pool):
     def start_controller(self) -> None:
         self._start_services(*FOR_USERS)
         self._await_services(*FOR_USERS)
+
+    @contextmanager
+    def in_containers(self, *elements: Element) -> Iterator[None]:
+        """Replace the GPU pilots, which must be idle, with one for each element for a while."""
+        self._replace_gpu_pilots(elements)
+        try:
+            yield
+        finally:
+            self._replace_gpu_pilots([None] * len(CARDS))
+
+    def _replace_gpu_pilots(self, elements: Sequence[Element | None]) -> None:
+        for pilot in self._gpu_pilots:
+            os.killpg(pilot.pid, signal.SIGKILL)
+            pilot.wait()
+        self._await_pilots(self._start_gpu_pilots(elements))
+
+    def _await_pilots(self, logs: list[Path]) -> None:
+        self.bed.wait_for("the pilots", lambda: all("is ready" in p.read_text() for p in logs))
 
     def _write_configuration(self) -> None:
         folder = self._folder
@@ -168,12 +209,37 @@ class Dirac(Pool):
         for host in ("gpu1", "cpu1"):
             hosts.add_host(bed, host, hide=self._submitters_folders())
         hosts.add_gpus(bed, "gpu1", CARDS, bed.fault)
-        logs = [self._start_pilot("cpu1", "cpu", 0)]
-        for slot in range(len(CARDS)):
+        self._prepare_containers()
+        self._start_pilot("cpu1", "cpu0", None)
+        elements = [Element() if bed.site else None] * len(CARDS)
+        return [bed.log("pilot-cpu0"), *self._start_gpu_pilots(elements)]
+
+    def _start_gpu_pilots(self, elements: Sequence[Element | None]) -> list[Path]:
+        """Give their logs."""
+        bed, self._gpu_pilots = self.bed, []
+        logs = [bed.log(f"pilot-gpu{slot}") for slot in range(len(elements))]
+        for slot, element in enumerate(elements):
             card = 0 if bed.fault == "shared-gpu" else slot
             given = [] if bed.bare else [f"CUDA_VISIBLE_DEVICES={card}"]
-            logs.append(self._start_pilot("gpu1", "gpu", slot, *given))
+            if element and element.names_card:
+                given += [f"DIRAC_{variable}" for variable in given]
+            logs[slot].write_text("")
+            self._gpu_pilots.append(self._start_pilot("gpu1", f"gpu{slot}", element, *given))
         return logs
+
+    def _prepare_containers(self) -> None:
+        """Lay out what the Singularity element expects of DIRAC's own distribution."""
+        bed, release_folder, own = self.bed, self._release, self._folder / "diracos"
+        bed.write("/usr/diracosrc", f"export PATH={release_folder}/bin:{SYSTEM_PATH}\n")
+        template = release.workload_management(release_folder) / "JobWrapper/JobWrapperTemplate.py"
+        script = f"""
+            mkdir -p {own}/bin {IMAGE_ROOT}
+            mount --bind / {IMAGE_ROOT}
+            ln -s {release_folder}/lib {release_folder}/pyvenv.cfg {own}
+            ln -s {release_folder}/bin/python {self._apptainer}/bin/apptainer {own}/bin
+            mount --bind {self._folder}/wrapper.py {template}
+        """
+        bed.admin(script, host="gpu1")
 
     def _submitters_folders(self) -> list[Path]:
         bed = self.bed
@@ -181,16 +247,23 @@ class Dirac(Pool):
         private = {path for path in folders if not bed.scratch.is_relative_to(path)}
         return [self.remote_home, *(path for path in private if not private & set(path.parents))]
 
-    def _start_pilot(self, host: str, queue: str, slot: int, *variables: str) -> Path:
-        bed, name = self.bed, f"pilot-{queue}{slot}"
+    def _start_pilot(
+        self, host: str, slot: str, element: Element | None, *variables: str
+    ) -> subprocess.Popen[str]:
+        bed, name, queue = self.bed, f"pilot-{slot}", slot.rstrip("0123456789")
         root = self._folder / name
         tags = self._gpu_tags if queue == "gpu" else {}
         settings = config.pilot(queue, tags, self._folder / "wrapper.py")
-        bed.write(root / "etc/dirac.cfg", config.render(settings))
+        if element:
+            settings |= config.singularity(
+                IMAGE_ROOT, [self._release, bed.scratch], has_nv=element.has_nv
+            )
+        for file in ("etc/dirac.cfg", "pilot.cfg"):
+            bed.write(root / file, config.render(settings))
         bed.admin(f"cp -p {self._folder}/valid.proxy {root}; chown -R {bed.user}: {root}")
         command = ["env", "--ignore-environment", f"--chdir={root}", *variables]
         command += [f"PATH={SYSTEM_PATH}", f"HOME={root}", f"USER={bed.user}", "LANG=C.UTF-8"]
         command += [f"DIRAC_ROOT_PATH={root}", f"X509_USER_PROXY={root}/valid.proxy"]
-        command += [f"{self._release}/bin/python", f"{self._folder}/pilot.py"]
-        bed.daemon(name, [*command, config.HOST, DATABASE_USER], host=host, root=False)
-        return bed.log(name)
+        distribution = self._folder / "diracos" if element else self._release
+        command += [f"{distribution}/bin/python", f"{self._folder}/pilot.py"]
+        return bed.daemon(name, [*command, config.HOST, DATABASE_USER], host=host, root=False)

@@ -14,7 +14,7 @@ from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job
 from gpulane.launch.record import latest_attempts
 from gpulane.launch.site import Run
-from gpulane.schedulers.dirac import preflight, request, sandbox, status
+from gpulane.schedulers.dirac import preflight, request, sandbox, status, trial
 from gpulane.schedulers.dirac.node import launch_script
 from gpulane.schedulers.dirac.settings import DiracSettings
 from gpulane.targets.batch.handle import Part
@@ -241,3 +241,26 @@ def test_grid_files_reach_the_task_and_dirac_s_folder(tmp_path):
     _, task = on_a_worker(tmp_path, again=((5, 2),), native=native, **keys)
     assert (task.index, task.state, carried(tmp_path, 5)) == (5, "succeeded", {"x", "made/result"})
     assert (tmp_path / "made/result").read_text() == "data"
+
+
+def test_a_trial_reads_tags_from_the_levels_above_a_queue():
+    site = "/Resources/Sites/LCG/LCG.A.org"
+    options = [
+        f"{site}/CEs/ce/RequiredTag=vo",
+        f"{site}/CEs/ce/LocalCEType=Pool/Singularity",
+        f"{site}/CEs/ce/Queues/q/Tag=NVidiaGPU, long",
+        "/Resources/Sites/LCG/LCG.Closed.org/CEs/ce/Tag=gpu",
+        "/Systems/WorkloadManagement/Services/SandboxStore/MaxSandboxSizeMiB=100",
+    ]
+    advice = list(trial.findings(["LCG.A.org"], "\n".join(options), DiracSettings()))
+    flags = " ".join(word for each in advice for word in each.flags)
+    assert flags == "--gpu-tag NVidiaGPU --tags vo --max-sandbox 100MiB"
+    assert "in containers" in advice[2].finding
+
+
+@pytest.mark.parametrize(("model", "is_checked"), [("hungry", False), ("A100", True)])
+def test_a_site_s_own_word_for_a_card_is_left_to_its_tag(model, is_checked):
+    settings = read_settings(DiracSettings, {"tag_map": f"{model}=big"})
+    run = Run(id="7", token="abc", job=Job(command="true", gpus=GpuRequest(models=(model,))))
+    assert '"big"' in request.jdl(run, Part(0, 1), settings)
+    assert (model.lower() in launch_script(run, settings, None).lower()) == is_checked

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from gpulane.errors import Refused
 from gpulane.job.task import Task
 from gpulane.schedulers.dirac import sandbox, status
+from gpulane.schedulers.dirac.format.write import can_share_a_file
 from gpulane.schedulers.dirac.handle import DiracHandle
 from gpulane.store.stored import StoredJob
 from gpulane.targets.batch.carrier import Archives
@@ -36,6 +37,8 @@ class Sandboxes(Archives[DiracHandle]):
     def parametric_sets(self, submission: Submission, folder: str) -> list[Part]:
         """Divide the units among JDL files. In a retry, each set's earlier files must fit too."""
         run, settings = submission.run, self.target.settings
+        if not can_share_a_file(run.job.native.get("dirac", ()), run.job):
+            return split(run.units, 1)
         if run.round == 1 or run.units == 1:
             return split(run.units, settings.max_parametric)
         job, tasks = self._before_retry(submission)

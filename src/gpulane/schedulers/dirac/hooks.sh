@@ -1,9 +1,10 @@
-# The launcher's hooks on a DIRAC worker. node.py gives the parameters.
+# The launcher's hooks on a DIRAC worker. node.py gives the parameters. It needs element.sh.
 
 before_unit() {
     _hook_grid_folder=$PWD
     take_input_sandbox
     relay_a_kill
+    ! is_contained || find_own_cards
 }
 
 # Moves what the input sandbox brought to where the launcher looks for it.

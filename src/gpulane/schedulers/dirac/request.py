@@ -12,6 +12,7 @@ from gpulane.launch.site import Run
 from gpulane.schedulers.dirac import sandbox
 from gpulane.schedulers.dirac.format.write import (
     CPU_POWER,
+    GPU_TAG,
     cpu_time,
     for_each_task,
     jdl_list,
@@ -33,12 +34,19 @@ _TAKEN = {
     "sweep": r"Parameter(s|Start|Step|Factor)(\..*)?",
 }
 _OF_GRID_FILES = ("InputSandbox", "InputData", "OutputData")
-_GPU_TAG = re.compile(r"(?<!no)(?<!non)gpu", re.IGNORECASE)
+_AS_READ = re.compile(r"([A-Za-z_][\w.-]*) = ([^\n\r\0]*)", re.ASCII)  # by the reader of JDL
+_PLAIN_GROUP = re.compile(r'"?(\w[\w.+-]{0,31})"?', re.ASCII)
+
+
+def label(run: Run) -> str:
+    """What tells this round's jobs from all others on the server."""
+    return f"gpulane-{run.token}.{run.round}"
 
 
 def group(run: Run) -> str:
-    """The JobGroup that tells this round's jobs from all others on the server."""
-    return f"gpulane-{run.token}.{run.round}"
+    """The JobGroup by which the round's jobs are asked for: the job's own, or else its label."""
+    own = _PLAIN_GROUP.fullmatch(_native(run.job).get("JobGroup", ""))
+    return own[1] if own else label(run)
 
 
 def check(job: Job, settings: DiracSettings) -> Iterator[str]:
@@ -53,6 +61,8 @@ def check(job: Job, settings: DiracSettings) -> Iterator[str]:
     ]
     if job.pack > 1 and names:
         raise Refused(f"dirac can't honour 'pack' beside {min(names)}, which is for one task")
+    if (own := _native(job).get("JobGroup")) and not _PLAIN_GROUP.fullmatch(own):
+        yield f"JobGroup = {own} is replaced, since gpulane can follow jobs only by a plain name"
     if job.outputs and not settings.grid_storage:
         yield (
             f"'outputs' on dirac: above {settings.max_sandbox} MiB they are left behind and "
@@ -71,8 +81,7 @@ def jdl(run: Run, part: Part, settings: DiracSettings) -> str:
     name = re.sub(r"[^\w.+-]+", "_", run.job.name or f"gpulane-{run.id}", flags=re.ASCII)[:100]
     native = _native(run.job)
     own = [
-        f'JobName = "{name}"',
-        f'JobGroup = "{group(run)}"',
+        *([f'JobName = "{name}"'] if run.job.name or not run.job.as_written else []),
         'Executable = "launch.sh"',
         f'Arguments = "{"%s" if part.count > 1 else part.first}"',
         f"InputSandbox = {jdl_list(sandbox.names(run, part))}",
@@ -85,14 +94,17 @@ def jdl(run: Run, part: Part, settings: DiracSettings) -> str:
         own += [f"Parameters = {part.count}", f"ParameterStart = {part.first}", "ParameterStep = 1"]
     tasks = [run.starts_of(unit)[0][0] for unit in part.units]
     given = for_each_task(run.job.native.get("dirac", ()), run.job, tasks)
-    return jdl_text(merged_attributes([*own, *given]))
+    tracking = [f'JobGroup = "{group(run)}"']
+    if group(run) != label(run):
+        tracking.append(f'GpulaneJob = "{label(run)}"')
+    return jdl_text(merged_attributes([*own, *given, *tracking]))
 
 
 def _needs(run: Run, settings: DiracSettings, native: dict[str, str]) -> Iterator[str]:
     job, tags = run.job, list(settings.tags)
-    if job.gpus.count:
+    if job.gpus.count and job.hand_over:
         tags = [*settings.tag_map.tags(job.gpus), *tags]
-        if not _GPU_TAG.search(native.get("Tags", "")):
+        if not GPU_TAG.search(native.get("Tags", "") + native.get("Tag", "")):
             tags.insert(0, settings.gpu_tag)
     if tags:
         yield f"Tags = {jdl_list(dict.fromkeys(tags))}"
@@ -110,7 +122,8 @@ def _native(job: Job) -> dict[str, str]:
     """The job's own attributes by name. Refuses those that gpulane needs for itself."""
     lines = job.native.get("dirac", ())
     for line in lines:
-        if not (found := _ATTRIBUTE.fullmatch(line)):
+        found = _ATTRIBUTE.fullmatch(line) or (job.as_written and _AS_READ.fullmatch(line))
+        if not found:
             raise Refused(
                 f"native.dirac can't take {line!r}",
                 fix="Give each attribute as one item, 'Name = value'. A JDL string can't hold "

@@ -37,6 +37,9 @@ class TagMap(Struct, frozen=True):
             by_model={_plain(key): tags[key] for key in tags.keys() - {*sizes, *counts}},
         )
 
+    def has_word(self, model: str) -> bool:
+        return _plain(model) in self.by_model
+
     def tags(self, request: GpuRequest) -> Iterator[str]:
         """The tags for a request. A queue must have them all, so only one model can be named."""
         models = [model for model in map(_plain, request.models) if model in self.by_model]

@@ -39,7 +39,9 @@ def query_script(handles: Sequence[DiracHandle], awaited: Collection[str]) -> st
         return ":"
     every = [id for handle in handles for id in handle.ids]
     is_shared = len(set(every)) < len(every)  # two jobs have had the same id
-    by_group = "" if is_shared else " ".join(f"-g {handle.extra.group}" for handle in handles)
+    # A group of the user's own may have any number of other jobs.
+    is_shared = is_shared or any(handle.extra.label for handle in handles)
+    by_group = "" if is_shared else " ".join(dict.fromkeys(f"-g {h.extra.group}" for h in handles))
     return _script(
         ["await", *awaited],
         ["query", by_group, *dict.fromkeys(id for handle in handles for id in handle.open_ids)],
@@ -51,7 +53,11 @@ def query_script(handles: Sequence[DiracHandle], awaited: Collection[str]) -> st
 
 
 def members_script(handle: DiracHandle) -> str:
-    return _script(["members", handle.extra.group])
+    """Prints the ids of this round's jobs."""
+    extra = handle.extra
+    return _script(
+        ["labelled", extra.group, extra.label] if extra.label else ["members", extra.group]
+    )
 
 
 def collecting_script(handle: DiracHandle, ids: Sequence[str]) -> str:

@@ -11,6 +11,16 @@ members() {
     echo "$said" | grep -x '[0-9,]*' | tr , '\n' | sort -n
 }
 
+# As `members`, for a group that has other jobs too. Arguments: the group, and the jobs' label.
+labelled() {
+    ids=$(members "$1") || return
+    [ -n "$ids" ] || return 0
+    said=$(echo "$ids" | xargs dirac-wms-job-get-jdl 2>&1) || { echo "$said" >&2; return 1; }
+    echo "$said" | awk -v label="$2" '/^[{]/ { is_ours = 0 }
+        /^[{ ].GpulaneJob.:/ { is_ours = index($0, "\047" label "\047") }
+        /^[{ ].JobID.:/ && is_ours { gsub(/[^0-9]/, ""); print }'
+}
+
 # Arguments: a list, then words. Prints the words that are in the list.
 among() {
     list=$1

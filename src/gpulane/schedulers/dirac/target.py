@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from gpulane.errors import Refused, Unreachable
 from gpulane.gpu.card import Host
+from gpulane.job.model import Job
 from gpulane.job.reason import ReasonCode
 from gpulane.schedulers.dirac import SECRETS_KEPT, preflight, request, status
 from gpulane.schedulers.dirac.carrier import Sandboxes
@@ -19,11 +20,12 @@ from gpulane.schedulers.dirac.settings import DiracSettings
 from gpulane.store.stored import StoredJob
 from gpulane.targets.batch.handle import Part, PartState
 from gpulane.targets.batch.target import BatchRequest, BatchTarget
-from gpulane.targets.contract import Receipt, Submission
+from gpulane.targets.contract import Receipt, SiteAdvice, Submission
 from gpulane.transport.shell import Reply
 
 _KILL_PATIENCE_S = 45  # a sandbox that takes longer is collected when it is asked for
-_PLACING = "Tags|Site|BannedSites?|Platform|NumberOfProcessors|MinRAM|CPUTime"
+_MASK_SCRIPT = "dirac-admin-get-site-mask"
+_PLACING = "Tags?|Site|BannedSites?|Platform|NumberOfProcessors|MinRAM|CPUTime"
 _PROXY_FAULT = r"No proxy found|PEM file .*expired|Can't find proxy"
 
 
@@ -48,8 +50,8 @@ class DiracTarget(BatchTarget[DiracHandle]):
         return Unreachable(problem, fix=preflight.PROXY_FIX)
 
     def hosts(self) -> list[Host]:
-        [reply] = self.ask("dirac-admin-get-site-mask")
-        sites = re.findall(r"^[\w-]+\.[\w.-]+$", reply.text, re.MULTILINE)
+        [reply] = self.ask(_MASK_SCRIPT)
+        sites = _sites(reply.text)
         self.on_notice("DIRAC names its open sites, but not their workers or GPUs")
         return [Host(host=site) for site in sorted(sites) if site in (self.settings.site or sites)]
 
@@ -63,10 +65,11 @@ class DiracTarget(BatchTarget[DiracHandle]):
             for number, part in enumerate(sets)
         }
         commands = tuple((self.program, name) for name in files)
+        group, label = request.group(run), request.label(run)
         handle = DiracHandle(
             script=next(iter(files)),
             parts=[Part(unit, 1) for unit in range(run.units)],
-            extra=DiracExtra(request.group(run), tuple(sets)),
+            extra=DiracExtra(group, None if group == label else label, tuple(sets)),
         )
         workdir = place.workdir if run.has_remote_workdir else None
         files["launch.sh"] = launch_script(run, self.settings, workdir)
@@ -113,6 +116,24 @@ class DiracTarget(BatchTarget[DiracHandle]):
     def find_script(self, handle: DiracHandle) -> str:
         return status.members_script(handle)
 
+    def own_ids(self, handle: DiracHandle) -> list[str]:
+        """Spares a known job the reading of each JDL in a group of the user's own."""
+        members = replace(handle, extra=replace(handle.extra, label=None))
+        if not handle.ids:
+            return super().own_ids(handle)
+        return [id for id in super().own_ids(members) if not handle.extra.label or id in handle.ids]
+
+    def try_out(self, defaults: Job) -> list[SiteAdvice]:
+        from gpulane.schedulers.dirac import trial
+
+        [proxy] = self.ask(preflight.PROXY_SCRIPT)
+        try:
+            preflight.check_proxy(proxy.text, self.transport.place)
+        except Refused as error:
+            raise Unreachable(error.message, fix=error.fix) from None
+        mask, configured = self.ask(_MASK_SCRIPT, trial.SCRIPT)
+        return list(trial.findings(_sites(mask.text), configured.text, self.settings))
+
     def cancel_script(self, handle: DiracHandle, ids: Sequence[str]) -> str:
         return f"echo {' '.join(ids)} | xargs dirac-wms-job-kill"
 
@@ -136,6 +157,10 @@ class DiracTarget(BatchTarget[DiracHandle]):
         [proxy] = self.ask(preflight.PROXY_SCRIPT)
         if warning := preflight.check_proxy(proxy.text, self.transport.place):
             self.on_notice(f"warning: {warning}")
+
+
+def _sites(mask: str) -> list[str]:
+    return re.findall(r"^[\w-]+\.[\w.-]+$", mask, re.MULTILINE)
 
 
 def _awaited(handle: DiracHandle) -> Sequence[str]:

@@ -6,18 +6,21 @@ import os
 import re
 import shlex
 
+from msgspec.structs import replace
+
 from gpulane.config import limits
 from gpulane.config.text import Text
 from gpulane.config.value import Value
 from gpulane.formats import template
 from gpulane.formats.inspection import inspect_command
-from gpulane.formats.reader import NUMBER, Reading, brief
+from gpulane.formats.reader import ARRAY_RIVALS, NUMBER, Reading, brief
 from gpulane.formats.shell_words import word_list
 from gpulane.formats.surroundings import Surroundings
 from gpulane.job.description import Description
 from gpulane.job.directives import NativeTerms, Streams
+from gpulane.job.keys import GPU_KEYS
 from gpulane.schedulers.dirac.format.syntax import Attribute, read_attributes
-from gpulane.schedulers.dirac.format.write import jdl_text, unescaped
+from gpulane.schedulers.dirac.format.write import GPU_TAG, jdl_text, unescaped
 
 # The attributes whose letter case is checked, by their names in lower case.
 _NAMES = {
@@ -31,11 +34,15 @@ _NAMES = {
 }
 _BOOKKEEPING = ("JobType", "JobGroup", "LogLevel", "Type")
 # The task works these out for itself. The others need their values at submission.
-_RUN = ("Executable", "Arguments", "JobName", "StdOutput", "StdError", "OutputSandbox")
-_GPU_TAG = re.compile(r"(?<!no)(?<!non)gpu", re.IGNORECASE)
+_RUN = ("Executable", "Arguments", "StdOutput", "StdError", "OutputSandbox")
 _PARAMETER = re.compile(r"%(?:([snj])|\(([^()%]+)\)s)")
 _PLAIN_ARGUMENTS = re.compile(r"[\w\0 \t@%+=:,./-]*")
 _REMOTE = re.compile(r"(?:LFN|SB):", re.IGNORECASE)
+_JOB_ID = template.hole("JOBID")  # DIRAC sets it, and `surroundings` does elsewhere
+_ARCHIVE = re.compile(r"\.(tar(\.(gz|bz2|xz))?|tgz|tbz2?|txz)$")
+# The launcher itself can't do without the worker's values of these.
+_OF_THE_WORKER = ("PATH", "LD_LIBRARY_PATH", "LD_PRELOAD")
+_REGROUPING = ("array", *ARRAY_RIVALS)  # with these a grid job is no longer one of the file's
 _MOST_RAM_IN_GB = 128
 _MOST_VALUES = 2_000_000
 
@@ -65,7 +72,7 @@ class _JdlReader:
         self._reading = reading
         self._left = read_attributes(reading)
         self._columns: dict[str, list[str]] = {}  # by shell variable
-        self._holes = {"j": template.JOB}  # the template for each of %j, %s, %n and ".NAME"
+        self._holes = {"j": _JOB_ID}  # the template for each of %j, %s, %n and ".NAME"
 
     def read(self) -> None:
         reading = self._reading
@@ -75,11 +82,13 @@ class _JdlReader:
             plain = template.rendered(self._template(name.given.text()), str, lambda _: "")
             is_cut = plain != name.given.text()
             reading.set("name", name.where, name=(plain.strip(" _-.") or None) if is_cut else plain)
-        self._read_tags()
+            reading.keep(self._line(name), name.where, "name", unless=_REGROUPING)
+        for tags in (self._left.pop(each) for each in ("Tags", "Tag") if each in self._left):
+            self._read_tags(tags)
         self._read_processors()
         self._read_memory()
         self._read_environment()
-        self._read_command(self._read_inputs())
+        self._read_command(*self._read_inputs())
         self._read_outputs()
         for attribute in self._left.values():
             self._keep(attribute)
@@ -94,9 +103,18 @@ class _JdlReader:
             self._reading.warn(where, message)
         elif name.lower() in ("numberofgpus", "gpunumber", "gpus"):
             self._reading.warn(where, f"DIRAC ignores {name} in a job: only a tag asks for a GPU")
-        text = template.filled(self._template(attribute.text), {"GPULANE_JOB": "%j"})
-        line = template.to_placeholders(text, self._reading.job.variables) or attribute.text
-        self._reading.keep(line, where, label=attribute.text, is_bookkeeping=name in _BOOKKEEPING)
+        self._reading.keep(
+            self._line(attribute),
+            where,
+            label=attribute.text,
+            is_bookkeeping=name in _BOOKKEEPING,
+            unless=("time",) if name == "CPUTime" else (),
+        )
+
+    def _line(self, attribute: Attribute) -> str:
+        """An attribute as it is written, with its parameters as placeholders."""
+        text = template.filled(self._template(attribute.text), {"JOBID": "%j"})
+        return template.to_placeholders(text, self._reading.job.variables) or attribute.text
 
     def _template(self, text: str) -> str:
         """The template for a value with %s, %n, %j or %(NAME)s."""
@@ -161,61 +179,76 @@ class _JdlReader:
         attribute = self._left.pop(name, None)
         return self._template(attribute.given.text()) if attribute else default
 
-    def _read_tags(self) -> None:
-        """Read the tags that ask for a GPU or for CPUs. All the tags are kept for DIRAC."""
-        reading = self._reading
-        given = [self._left.pop(name) for name in ("Tags", "Tag") if name in self._left]
-        tags = {tag: attribute.where for attribute in given for tag in attribute.items}
-        others = []
-        for tag, where in tags.items():
-            if _GPU_TAG.search(tag):
+    def _read_tags(self, given: Attribute) -> None:
+        """Read the tags that ask for a GPU or for CPUs, and keep the attribute for DIRAC.
+
+        Each kind of tag is also kept by itself, for when a flag replaces another kind.
+        """
+        reading, where = self._reading, given.where
+        kinds: dict[tuple[str, ...], list[str]] = {}
+        for tag in given.items:
+            keys: tuple[str, ...] = ()
+            if GPU_TAG.search(tag):
+                keys = ("gpus.count",)
                 reading.set("gpus.count", where, count=1)
-            elif found := re.fullmatch(r"([1-9][0-9]{0,8})Processors", tag):
-                reading.set("cpus", where, cpus=int(found[1]))
-            elif tag != "MultiProcessor":
-                others.append(tag)
-        if others:
-            reading.keep(_tags_text(others), tags[others[0]])
-        if tags and list(tags) != ["gpu"] and list(tags) != others:
-            reading.keep(_tags_text(list(tags)), given[0].where, "gpus.count")
+            elif found := re.fullmatch(r"([1-9][0-9]{0,8})Processors|MultiProcessor", tag):
+                keys = ("cpus",)
+                if found[1]:
+                    reading.set("cpus", where, cpus=int(found[1]))
+            kinds.setdefault(keys, []).append(tag)
+        if len(kinds) > 1:
+            reading.keep(self._line(given), where, *(key for keys in kinds for key in keys))
+        for keys, tags in kinds.items():
+            part = given._replace(spelling=_list_text(tags)) if len(kinds) > 1 else given
+            reading.keep(self._line(part), where, *keys, label=part.text)
 
     def _read_processors(self) -> None:
         if exact := self._left.pop("NumberOfProcessors", None):
             self._reading.set("cpus", exact.where, cpus=exact.given.whole(1, 100_000))
+            self._reading.keep(exact.text, exact.where, "cpus")
         for name in ("MinNumberOfProcessors", "MaxNumberOfProcessors"):
             if bound := self._left.pop(name, None):
                 if not exact and name.startswith("Min"):
                     self._reading.set("cpus", bound.where, cpus=bound.given.whole(1, 100_000))
-                keys = () if exact else ("cpus",)
-                self._reading.keep(bound.text, bound.where, *keys, is_bookkeeping=True)
+                self._reading.keep(bound.text, bound.where, "cpus")
 
     def _read_memory(self) -> None:
         if least := self._left.pop("MinRAM", None):
             if mib := least.given.whole(0, 2**40):
                 self._reading.set("memory", least.where, memory_mib=mib)
+            self._reading.keep(least.text, least.where, "memory")
         elif most := self._left.pop("MaxRAM", None):
             amount = most.given.whole(1, 2**40)
             unit, mib = ("GB", amount * 1024) if amount <= _MOST_RAM_IN_GB else ("MB", amount)
             self._reading.set("memory", most.where, memory_mib=mib)
             self._reading.keep(most.text, most.where, "memory")
-            self._reading.warn(
+            self._reading.warn_away(
                 most.where,
                 f"MaxRAM is in GB or MB as DIRAC's release decides; it is read as {unit}",
             )
 
     def _read_environment(self) -> None:
-        from urllib.parse import unquote
-
-        if given := self._left.pop("ExecutionEnvironment", None):
-            pairs = (item.partition("=") for item in given.values)
-            self._reading.set_environment(
-                {n: Value(unquote(v).replace("\0", ""), given.where) for n, _, v in pairs}
+        if not (given := self._left.pop("ExecutionEnvironment", None)):
+            return
+        reading, values = self._reading, {}
+        for name, _, text in (item.partition("=") for item in given.values):
+            if name.endswith("_VISIBLE_DEVICES"):
+                reading.warn_away(
+                    given.where, f"{name} is not overwritten: it names the job's own GPUs"
+                )
+            else:
+                parts = template.rendered(self._template(text), _decoded, template.hole)
+                values[name] = Value(parts, given.where)
+        reading.set_environment(values)
+        if values.keys().isdisjoint(_OF_THE_WORKER):
+            reading.keep(
+                self._line(given), given.where, "environment", unless=(*GPU_KEYS, *_REGROUPING)
             )
 
-    def _read_inputs(self) -> list[str]:
-        """Read the input sandbox's local files, and give their paths. Grid files are kept."""
+    def _read_inputs(self) -> tuple[list[str], list[str]]:
+        """Read the input sandbox. Gives its local files' paths, and its grid files."""
         if not (sandbox := self._left.pop("InputSandbox", None)):
-            return []
+            return [], []
         remote = [item for item in sandbox.items if _REMOTE.match(item)]
         if remote:
             self._keep(sandbox._replace(spelling=_list_text(remote)))
@@ -225,19 +258,27 @@ class _JdlReader:
             self._reading.look_beside_file(paths[0], sandbox.where)
         self._reading.set_inputs(paths, sandbox.where)
         self._reading.note(flat_inputs=tuple(item.rstrip("/") for item in templates))
-        return paths
+        for item in filter(_ARCHIVE.search, templates):  # DIRAC unpacks these
+            name = f"./{os.path.basename(item)}"
+            word = name if re.fullmatch(r"[\w./*?+-]+", name) else template.shell_word(name)
+            self._add_setup(f'for _gpulane_file in {word}; do tar -xf "$_gpulane_file"; done')
+        return paths, remote
+
+    def _add_setup(self, line: str) -> None:
+        job = self._reading.job
+        self._reading.job = replace(job, setup=f"{job.setup}\n{line}" if job.setup else line)
 
     def _paths(self, text: str, sandbox: Attribute) -> list[str]:
         """Each task's path for one template of the input sandbox."""
         if "\0" not in text:
             return [text]
         job = self._reading.job
-        if template.JOB in text or job.tasks * len(sandbox.values) > _MOST_VALUES:
+        if _JOB_ID in text or job.tasks * len(sandbox.values) > _MOST_VALUES:
             raise sandbox.given.error("these input files can't be listed before the job runs")
         values = ({"GPULANE_TASK": str(task), **job.values(task)} for task in range(job.tasks))
         return [template.filled(text, each) for each in values]
 
-    def _read_command(self, inputs: list[str]) -> None:
+    def _read_command(self, inputs: list[str], remote: list[str]) -> None:
         """Read Executable and Arguments. A program among the `inputs` is the user's own."""
         reading = self._reading
         program, arguments = self._left.pop("Executable", None), self._left.pop("Arguments", None)
@@ -255,9 +296,20 @@ class _JdlReader:
             reading.note(executable=own)
         elif "$" in path:  # DIRAC expands the worker's variables in it
             path = re.sub(r"\$\{?([A-Za-z_]\w*)\}?", lambda found: template.hole(found[1]), path)
+        elif not path.startswith("/") and self._may_arrive(path, inputs, remote):
+            path = f"./{path.removeprefix('./')}"
+            word = template.shell_word(path)
+            self._add_setup(f"[ ! -f {word} ] || chmod +x {word}")
         elif "/" not in path and re.search(r"\.[a-z]+$", path):
             path = f"./{path}"
         self._set_command(path, text, program.where)
+
+    def _may_arrive(self, program: str, inputs: list[str], remote: list[str]) -> bool:
+        """Whether the program comes from grid storage, or looks like a path into an archive."""
+        is_packed = any(map(_ARCHIVE.search, [*inputs, *remote])) and re.search(
+            r"/|\.[a-z]+$", program
+        )
+        return bool(is_packed) or any(item.endswith(f"/{program}") for item in remote)
 
     def _set_command(self, path: str, text: str, where: str) -> None:
         """Set the command, as a list if it needs no shell. DIRAC hands the arguments to one."""
@@ -286,6 +338,12 @@ class _JdlReader:
             self._reading.set_outputs([name for name in outputs if name not in kept], sandbox.where)
 
 
+def _decoded(text: str) -> str:
+    from urllib.parse import unquote
+
+    return unquote(text).replace("\0", "")
+
+
 def _number(value: Value) -> float:
     """Parse a number, which stays whole if it is written so."""
     text = value.text().strip()
@@ -296,7 +354,3 @@ def _number(value: Value) -> float:
 
 def _list_text(items: list[str]) -> str:
     return "{" + ", ".join(f'"{item}"' for item in items) + "}"
-
-
-def _tags_text(tags: list[str]) -> str:
-    return f"Tags = {_list_text(tags)}"

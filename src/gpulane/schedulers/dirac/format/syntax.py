@@ -140,7 +140,7 @@ def _attribute(name: str, tokens: list[JdlToken], where: str) -> Attribute:
     """Make an attribute from the tokens of its value."""
     if not tokens:
         raise BadInput(f"{name} has no value", where=where)
-    spelling = "".join(_spaced(token) for token in tokens).strip()
+    spelling = "".join(map(_spaced, tokens, [*tokens[1:], None])).strip()
     if tokens[0].text != "{":
         return Attribute(name, (_content(tokens),), False, spelling, where)
     items: list[list[JdlToken]] = [[]]
@@ -155,10 +155,11 @@ def _attribute(name: str, tokens: list[JdlToken], where: str) -> Attribute:
     return Attribute(name, tuple(_content(item) for item in items if item), True, spelling, where)
 
 
-def _spaced(token: JdlToken) -> str:
+def _spaced(token: JdlToken, following: JdlToken | None) -> str:
     """A token's text for a value that is spelt on one line."""
     text = token.text.replace("\n", "")
-    return f"{text} " if text in (",", ";") else text
+    is_between_words = following and token.kind == following.kind == "bare"
+    return f"{text} " if text in (",", ";") or is_between_words else text
 
 
 def _content(tokens: list[JdlToken]) -> str:

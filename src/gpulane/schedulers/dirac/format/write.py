@@ -9,15 +9,17 @@ from gpulane.errors import Refused
 from gpulane.formats import batch_script, script, template
 from gpulane.formats.writer import Writing
 from gpulane.job.directives import Streams
-from gpulane.job.model import Job
+from gpulane.job.model import PLACEHOLDER, Job
 
 # Runs a script that is given with escapes for all that a JDL string can't hold.
 RUN_ESCAPED = "-c '. <(IFS= && set -f && printf %b $0)' "
 CPU_POWER = 10  # HEPSPEC06 units of a typical core, by which DIRAC scales CPUTime
 CPU_TIME_RANGE = (100, 500_000)
+GPU_TAG = re.compile(r"(?<!no)(?<!non)gpu", re.IGNORECASE)
 _MOST_PARAMETERS = 20
 _UNSAFE = re.compile(r'[";\[\]\n\r]|%[snj(]')
 _UNSAFE_IN_LIST = re.compile(r'[";\[\]\s,{}]|%[snj(]')
+_ITEM = re.compile(r'(?:\{\{\w+\}\}|[^\s",{}])+')
 _CAN_SAY = ("time", "runtime", "mounts", "inputs", "outputs")
 
 
@@ -45,9 +47,11 @@ def merged_attributes(lines: Iterable[str]) -> list[str]:
     values: dict[str, str] = {}
     for line in lines:
         name, _, value = (part.strip() for part in line.strip().removesuffix(";").partition("="))
-        if name in values and name in ("Tags", "InputSandbox", "OutputSandbox"):
-            items = re.findall(r'(?:\{\{\w+\}\}|[^\s",{}])+', f"{values[name]} {value}")
-            unique = {item.lower() if name == "Tags" else item: item for item in items}
+        if name in values and name in ("Tags", "Tag", "InputSandbox", "OutputSandbox"):
+            earlier, later = _ITEM.findall(values[name]), _ITEM.findall(value)
+            if set(later) <= set(earlier):
+                continue
+            unique = {item.lower() if "Tag" in name else item: item for item in earlier + later}
             value = "{" + ", ".join(f'"{item}"' for item in unique.values()) + "}"
         values[name] = value
     return [f"{name} = {value}" for name, value in values.items()]
@@ -59,15 +63,23 @@ def for_each_task(lines: Iterable[str], job: Job, tasks: Sequence[int]) -> Itera
 
     def reference(name: str) -> str:
         values = [job.values(task).get(name, str(task)) for task in tasks]
-        jdl_list(values)  # refuses what JDL can't hold
-        if len(values) == 1:
+        if len(values) == 1 and not _UNSAFE.search(values[0]):
             return values[0]
+        jdl_list(values)  # refuses what JDL can't hold
         columns[name] = values
         return f"%({name})s"
 
     for line in lines:
+        line = re.sub(r"= (\{\{\w+\}\})$", r'= "\1"', line)
         yield template.rendered(template.from_placeholders(line, job.variables), str, reference)
     yield from (f"Parameters.{name} = {jdl_list(values)}" for name, values in columns.items())
+
+
+def can_share_a_file(lines: Sequence[str], job: Job) -> bool:
+    """Whether a list of parameters can hold each value that these attributes take from a task."""
+    names = {name for line in lines for name in PLACEHOLDER.findall(line)} & {*job.variables}
+    values = (job.values(task)[name] for name in names for task in range(job.tasks))
+    return not any(map(_UNSAFE_IN_LIST.search, values))
 
 
 def jdl_text(attributes: Iterable[str]) -> str:
@@ -209,7 +221,7 @@ def _outputs(writing: Writing, streams: list[str], templates: list[str]) -> str:
 
 def _resources(writing: Writing) -> Iterator[str]:
     job = writing.job
-    if job.gpus.count:
+    if job.gpus.count and not job.is_written("gpus.count"):
         yield 'Tags = {"gpu"}'
     if job.gpus.count > 1:
         writing.warn("gpus.count", "is left to the site: DIRAC's gpu tag carries no count")

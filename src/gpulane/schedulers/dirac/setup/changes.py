@@ -111,7 +111,12 @@ dirac:  # check these three against the site's own configuration
     guide = """\
 Give `dirac/gpu-queues.cfg` to `mergeFromFile` in `dirac-configuration-cli`, then `writeToServer`.
 That replaces a queue's own tags, so add those to the file first. The batch system behind the
-queues must give each pilot its GPUs."""
+queues must give each pilot its GPUs.
+
+Pilots whose inner computing element is Singularity need two more things, which no queue's options
+can say. Their `ContainerOptions` must have `--nv`. And unless the batch system confines devices,
+each pilot must `export DIRAC_CUDA_VISIBLE_DEVICES="$CUDA_VISIBLE_DEVICES"` before its JobAgent
+starts, since that element lets only such variables through."""
 
     @classmethod
     def check(cls, cluster: Cluster) -> Iterable[str]:
