@@ -176,6 +176,11 @@ def test_a_renamed_resource_is_asked_for_only_where_it_is_the_one_that_fits():
     shared = Sent(nodes, "L4")
     assert shared.limits == {"nvidia.com/gpu.shared": 1} and "shared" in shared.warnings
     assert "nvidia.com/a100" in [each["key"] for each in Sent(nodes, "A100").pod["tolerations"]]
+    both = [node("a", A100, {GPU: "1", "nvidia.com/a100": "1"})]
+    assert (Sent(both, "A100").limits, Sent(both, "a100").limits) == (
+        {GPU: 1},
+        {"nvidia.com/a100": 1},
+    )
     with pytest.raises(Refused, match="the largest has 4"):
         Sent(nodes, count=5)
 

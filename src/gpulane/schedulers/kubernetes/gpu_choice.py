@@ -140,7 +140,7 @@ class _Chooser:
         return (
             not self._is_sure(offer),
             offer.resource.endswith(placement.SHARED),
-            not self._is_called_so(offer),
+            placement.resource_word(offer.resource) not in self._request.models,
             is_slice(gpu),
             offer.resource != placement.GPU,
             "/" not in offer.resource,

@@ -36,10 +36,6 @@ _EACH_SECOND = Backoff(1, 1)
 _RESOURCES = {"Pod": "pods", "Secret": "secrets", "PersistentVolumeClaim": CLAIMS}
 _INHERITED = ("imagePullSecrets", "securityContext", "serviceAccountName")
 _HOLDER = "jobs.gpulane/"
-_OFF_GPU_NODES = {  # where it would keep an autoscaler from giving back a costly node
-    "weight": 100,
-    "preference": placement.label_test(f"{placement.GPU}.product", "DoesNotExist"),
-}
 
 
 def claim_spec(settings: KubernetesSettings) -> Manifest:
@@ -66,15 +62,18 @@ def pod_spec(settings: KubernetesSettings, tasks: Manifest, main: Manifest) -> M
         "enableServiceLinks": False,
         "terminationGracePeriodSeconds": 1,
         "tolerations": tasks.get("tolerations", []),
-        "affinity": {
-            "nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [_OFF_GPU_NODES]}
-        },
         "containers": [container],
     }
     security = spec.get("securityContext") or {}
     if user := (security | (main.get("securityContext") or {})).get("runAsUser"):
         spec["securityContext"] = {"fsGroup": user} | security  # or only root could fill the claim
     return spec
+
+
+def off_gpu_nodes(label: str) -> Manifest:
+    """A preference for nodes without this label, lest an autoscaler have to keep a costly one."""
+    wish = {"weight": 100, "preference": placement.label_test(label, "DoesNotExist")}
+    return {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": [wish]}}
 
 
 def manifests(name: str, family: str, spec: Manifest, claim: Manifest | None) -> list[Manifest]:

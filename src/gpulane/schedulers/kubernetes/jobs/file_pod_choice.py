@@ -16,7 +16,7 @@ from fractions import Fraction
 import msgspec
 
 from gpulane.errors import Refused
-from gpulane.schedulers.kubernetes import nodes, placement
+from gpulane.schedulers.kubernetes import card_labels, nodes, placement
 from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest, Rejected
 from gpulane.schedulers.kubernetes.jobs import file_pod, labels
 from gpulane.schedulers.kubernetes.jobs.job_manifest import main_container
@@ -89,21 +89,30 @@ def choose(
 
 
 def _admissible(cluster: ApiServer, spec: Manifest, survey: ClusterSurvey) -> Manifest:
-    """The file Pod's spec, less what it has only for the sake of GPU nodes and can do without.
+    """The file Pod's spec, which keeps it off GPU nodes as far as the cluster allows.
 
     It tolerates their taint only if there may be no others. Autopilot refuses that of a Pod
-    without a GPU, and any affinity to labels other than its own.
+    without a GPU, and most kinds of affinity.
     """
     others = [t for t in spec["tolerations"] if not placement.is_gpu_resource(t.get("key") or "")]
     plain = spec | {"tolerations": others}
     if any(not nodes.barring_taints(node, others) for node in survey.nodes or ()):
         spec = plain
-    for each in (spec, plain, {key: plain[key] for key in plain if key != "affinity"}):
+    wish = {"affinity": file_pod.off_gpu_nodes(label)} if (label := _gpu_label(survey)) else {}
+    for each in (spec | wish, plain | wish, plain):
         [pod] = file_pod.manifests(f"gpulane-trial-{os.urandom(4).hex()}", "trial", each, None)
         refusal = cluster.objection("pods", pod)
         if not refusal or "exceeded quota" in refusal.message:  # which is checked last
             return each
-    return spec
+    return spec | wish
+
+
+def _gpu_label(survey: ClusterSurvey) -> str | None:
+    """A label that only the cluster's GPU nodes have, if one is known."""
+    if survey.cloud in card_labels.CLOUD_LABELS:
+        return survey.cloud
+    is_used = any(card_labels.PRODUCT in nodes.labels_of(node) for node in survey.nodes or ())
+    return card_labels.PRODUCT if is_used or survey.nodes is None else None
 
 
 class _QuotaRoom:
