@@ -37,7 +37,7 @@ _BODIES = {
 request_gpus = 1
 require_gpus = regexp("tesla", DeviceName, "i") && Capability<8
 requirements = (Machine != "nowhere")&&TotalGPUs > 0
-rank = -Memory
+rank = Memory
 queue""",
     "expressions": """\
 request_gpus = ifThenElse(ProcId == 0, 1, 0)

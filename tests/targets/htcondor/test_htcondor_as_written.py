@@ -3,6 +3,7 @@
 import json
 import re
 from pprint import pformat
+from signal import SIGSEGV
 
 import pytest
 
@@ -21,6 +22,7 @@ OF_ONE_RUN = re.compile(
     r"|AssignedGPUs|Bytes.*|Block.*|Recent.*|Stats.*|AutoCluster.*|Start.*|ScratchDirFileCount"
     r"|Job(Digest|Materialize).*|TransferQueued|TransferringInput|Environment|NumJobMatches"
     r"|JobFinishedHookDone|MachineAttr.*"
+    r"|JobRunCount|Num(Job|Shadow)Starts|Exit(Reason|Signal)"  # the pool may evict a job
 )
 
 
@@ -87,9 +89,7 @@ def test_a_corpus_gives_the_same_ads_and_files_as_with_condor_submit(user):
 
     for name, job in jobs.items():
         tasks = user.status(job)["tasks"]
-        codes = [
-            128 + ad["ExitSignal"] if ad["ExitBySignal"] else ad["ExitCode"] for ad in plain[name]
-        ]
+        codes = [128 + SIGSEGV if ad["ExitBySignal"] else ad["ExitCode"] for ad in plain[name]]
         assert [task["exit_code"] for task in tasks] == codes, name
     assert [ad["RequestGPUs"] for ad in lane["unlike-jobs"]] == [0, 1, 2]
     assert len(set(user.status(jobs["two-gpus"])["tasks"][0]["gpus"])) == 2
