@@ -56,7 +56,7 @@ def explain(context: Context, job: StoredJob) -> Explanation:
         reasons += context.target(job.target).explain(job)
     except Unreachable as error:
         reasons.append(f"{job.target.name} can't be asked for more: {error.message}")
-    if job.state == "pending" and not job.after:
+    if job.state == "pending" and not job.after and job.reason_code is not ReasonCode.HELD:
         fixes.append(f"{_where_to_look(context, job)}A smaller request may start sooner.")
     elif job.has_ended and job.state != "succeeded":
         fixes.append(f"'gpulane retry {job.id}' runs again what didn't succeed.")

@@ -23,7 +23,7 @@ from gpulane.formats import as_written, numbering, script, task_files, template
 from gpulane.formats.arguments import uses_arguments
 from gpulane.formats.contract import OWN_FORMAT, NamedFormat
 from gpulane.formats.inspection import IMAGE_OPTION
-from gpulane.formats.reader import MOST_WARNINGS, brief
+from gpulane.formats.reader import MOST_WARNINGS, TIME_RIVALS, brief
 from gpulane.formats.surroundings import HOSTS_VARIABLE, Surroundings
 from gpulane.gpu.card import GpuRequest
 from gpulane.job.description import Description
@@ -170,6 +170,8 @@ class _Adaptation:
         ):
             terms = replace(terms, indices=())
         if self._is_overridden("cpus"):
+            if (terms.ranks_per_node or 1) > 1:
+                self.warn_at("cpus", f"the script now has one rank, not {terms.ranks_per_node}")
             terms = replace(terms, ranks_per_node=None, cpus_per_rank=None)
         if self._is_overridden("command"):
             terms = replace(terms, executable=None)
@@ -204,6 +206,7 @@ class _Adaptation:
             mark = AsWritten(
                 file_name=os.path.basename(file.origin) if file else "job",
                 keys=keys,
+                from_flags=job.native.get(name, ()),
                 time_s=job.time_s if "time" in keys else None,
             )
             job = replace(job, as_written=mark)
@@ -295,7 +298,9 @@ class _ForTarget(_Adaptation):
         self._decide_on_hand_over()
 
     def gives_way(self, directive: Directive) -> bool:
-        if super().gives_way(directive) or not self.site.defaults.isdisjoint(directive.unless):
+        # Other defaults only fill in what the file leaves open.
+        by_default = self.site.defaults & {*TIME_RIVALS}
+        if super().gives_way(directive) or not by_default.isdisjoint(directive.unless):
             return True
         if not self.is_home or not self.terms.script_start:
             return False
@@ -312,30 +317,45 @@ class _ForTarget(_Adaptation):
         largest = self.site.largest_index()
         return largest is None or indices[-1][-1] <= largest
 
+    @property
+    def _runs_the_file(self) -> bool:
+        return not (self._is_overridden("command", "commands") or self.job.image)
+
+    @cached_property
+    def _output_folders(self) -> tuple[str, ...] | None:
+        file = self.described.source
+        name = self.job.name or (os.path.basename(file.origin) if file else "job")
+        return as_written.output_folders(self.terms.streams, name, is_here=self.shares_files)
+
     @cached_property
     def _keeps_streams(self) -> bool:
         """Whether the scheduler can start the script in its folder, and open its output files."""
-        is_there = self.job.workdir.startswith(("/", "~")) and not self.job.self_contained
-        is_in_reach = self.shares_files or is_there
-        is_numbered_as_written = not self.job.is_array or self._keeps_array
-        folders = as_written.output_folders(self.terms.streams)
-        if self.site.is_interactive or folders is None:
+        job, folders = self.job, self._output_folders
+        is_spread = job.nodes > 1 and job.spread and not self._runs_the_file
+        if self.site.is_interactive or is_spread or folders is None:
             return False
-        paths = (os.path.join(self.job.workdir, folder) for folder in folders)
-        has_folders = not self.shares_files or all(map(as_written.can_be_made, paths))
-        return is_in_reach and is_numbered_as_written and has_folders
+        if job.is_array and not self._keeps_array:
+            return False
+        if not self.shares_files:
+            return job.workdir.startswith(("/", "~")) and not job.self_contained
+        return all(as_written.can_be_made(os.path.join(job.workdir, each)) for each in folders)
 
     def _decide_on_hand_over(self) -> None:
         """At home, leave the GPUs as the scheduler gives them, unless gpulane asks for them."""
+        job = self.job
         if not self.is_home:
             return
-        is_asked = any("gpus.count" in directive.keys for directive in self.terms.directives)
-        is_ours = self._is_overridden(*GPU_KEYS) or (
-            bool(self.terms.script_start) and is_asked and not self.job.is_written("gpus.count")
-        )
-        self.job = replace(self.job, hand_over=is_ours)
-        if self.terms.script_start and not is_asked and not is_ours:  # any count is a guess
-            self.job = replace(self.job, gpus=GpuRequest(count=0))
+        if not self.terms.script_start:
+            self.job = replace(job, hand_over=self._is_overridden(*GPU_KEYS))
+        elif job.is_written("gpus.count"):  # of its cards, only what flags say is left to check
+            gpus = job.gpus
+            for key, blank in _CLEARED_OF_GPUS.items():
+                gpus = gpus if self._is_overridden(key) else replace(gpus, **blank)
+            self.job = replace(job, gpus=gpus, hand_over=False)
+        elif not self._is_overridden(*GPU_KEYS) and not any(
+            "gpus.count" in directive.keys for directive in self.terms.directives
+        ):  # any count is a guess
+            self.job = replace(job, gpus=GpuRequest(count=0), hand_over=False)
 
     def result(self) -> Description:
         result = super().result()
@@ -354,8 +374,8 @@ class _ForTarget(_Adaptation):
             self.job,
             self.terms,
             file.content,
-            runs_it=not (self._is_overridden("command", "commands") or self.job.image),
-            keeps_streams=self._keeps_streams,
+            runs_it=self._runs_the_file,
+            output_folders=self._output_folders if self._keeps_streams else None,
             is_here=self.shares_files,
         )
         if self._keeps_streams:
@@ -427,6 +447,10 @@ class _ForTarget(_Adaptation):
     def _settle_streams(self) -> None:
         """Aim the streams at the user's files, or warn of those that will stay on the node."""
         streams = self.terms.streams.mapped(self._from_the_users_folder)
+        holes = [hole for path in streams.output_files for hole in template.holes(path)]
+        is_packed = self.job.pack > 1 or "pack" in self.site.defaults
+        if self.is_home and is_packed and not any("TASK" in hole for hole in holes):
+            streams = replace(streams, append=True)  # a pack's tasks have one id between them
         self.terms = replace(self.terms, streams=streams)
         if self.shares_files:
             return

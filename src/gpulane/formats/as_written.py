@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import getpass
 import os
 import shlex
 
@@ -16,15 +17,22 @@ _EXPORT_MODULE = '[ -z "${BASH-}" ] || export -f module ml 2>/dev/null'
 
 
 def with_script(
-    job: Job, terms: NativeTerms, text: str, *, runs_it: bool, keeps_streams: bool, is_here: bool
+    job: Job,
+    terms: NativeTerms,
+    text: str,
+    *,
+    runs_it: bool,
+    output_folders: tuple[str, ...] | None,
+    is_here: bool,
 ) -> Job:
     """The job with the file's `text`, and without the variables that its directives set.
 
-    With `runs_it`, the command runs a copy of that text. `keeps_streams` leaves the folder and the
-    output files to the scheduler, and `is_here` says that its submit command runs on this host.
+    With `runs_it`, the command runs a copy of that text. `output_folders`, unless None, leaves the
+    folder and the output files to the scheduler. `is_here` says that its commands run on this host.
     """
     mark = job.as_written
     assert mark
+    keeps_streams = output_folders is not None
     indices = terms.indices if "array" in mark.keys else ()
     left_to_it = ["environment", "streams"] if keeps_streams else ["environment"]
     # Ranks may imply a number of nodes, which the scheduler then works out itself.
@@ -37,7 +45,7 @@ def with_script(
         indices=tuple((span.start, span.stop, span.step) for span in indices),
         max_parallel=terms.job.max_parallel,
         submit_folder=_current_folder() if keeps_streams and is_here else None,
-        output_folders=(output_folders(terms.streams) or ()) if keeps_streams else (),
+        output_folders=output_folders or (),
     )
     job = replace(
         job,
@@ -58,20 +66,22 @@ def with_script(
     return replace(job, command="\n".join(lines), spread=False)
 
 
-def output_folders(streams: Streams) -> tuple[str, ...] | None:
-    """The folders to make for the output files. None if one is named for the job or the task.
+def output_folders(streams: Streams, name: str, *, is_here: bool) -> tuple[str, ...] | None:
+    """The folders to make for the output files of the job of this name. None if one is unknown.
 
-    Schedulers make none, and fail the job without a word. One that is named for the user or the
-    host is left to be there already.
+    Schedulers make none, and fail the job without a word.
     """
+    known = {"NAME": name}
+    if is_here:
+        known |= {"USER": getpass.getuser(), "HOME": os.path.expanduser("~")}
     folders = []
-    for path in streams.output_files:
-        holes = template.holes(folder := os.path.dirname(path))
-        if any("_ID" in name for name in holes):
+    for folder in map(os.path.dirname, streams.output_files):
+        # Schedulers' variables for these end in the same words.
+        values = {hole: known.get(hole.rpartition("_")[2]) for hole in template.holes(folder)}
+        if None in values.values():
             return None
-        if folder and not holes:
-            folders.append(folder)
-    return tuple(dict.fromkeys(folders))
+        folders.append(template.filled(folder, {k: v or "" for k, v in values.items()}))
+    return tuple(filter(None, dict.fromkeys(folders)))
 
 
 def can_be_made(folder: str) -> bool:

@@ -59,3 +59,8 @@ class GpuRequest(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_capability: Version | None = None
     cuda: Version | None = None
     share: bool = False  # other sharing tasks may use the rest of the card's memory
+
+    @property
+    def has_terms(self) -> bool:
+        """Whether it says more than a number."""
+        return self != GpuRequest(count=self.count)

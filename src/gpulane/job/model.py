@@ -29,6 +29,7 @@ class AsWritten(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # The job keys that those lines ask for. The target neither spells these nor judges them.
     # "streams" says that the scheduler starts it in its own folder, with its own output files.
     keys: tuple[str, ...] = ()
+    from_flags: tuple[str, ...] = ()  # those of the lines that are not the file's own
     time_s: int | None = None  # the limit that the file asks for, which the scheduler keeps
     # Where the file itself is sent and no launcher runs: its text, with the flags' lines in it,
     # and the template of each of its commands, from which a retry makes one task's request.

@@ -129,7 +129,9 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
         yield _container_settings(run.job, job.image, site)
         yield function("_gl_mounts", _mounts(run))
     if _finds_gpus(job, site):
-        request = job.gpus if _hands_over(job, site) else GpuRequest(count=job.gpus.count)
+        # What a file that is no script says of its cards is for its scheduler alone.
+        is_ours = job.hand_over or (job.as_written and job.as_written.script)
+        request = job.gpus if is_ours else GpuRequest(count=job.gpus.count)
         yield _gpu_settings(request if site.checks_model else replace(request, models=()))
     if site.started_by == "queue" and run.interactive:
         yield function("_gl_with_gpus", ['"$1"'])  # the queue has chosen them
@@ -173,6 +175,7 @@ def _gpu_settings(request: GpuRequest) -> str:
     return assign(
         gpus=request.count,
         need=describe_request(request),
+        has_terms=request.has_terms,
         models=model_pattern(request.models),
         least_mib=least_reported_mib(request) or 0,
         least_capability=_number(request.min_capability or (0, 0)),

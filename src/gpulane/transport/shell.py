@@ -45,6 +45,16 @@ class Reply(Struct, frozen=True):
         return "; ".join(filter(None, lines))[-1000:] or f"exit code {self.code}"
 
 
+class Session(Struct, frozen=True):
+    """The environment of a script, where that matters."""
+
+    environment: Mapping[bytes, bytes] | None = None  # in place of this process's own
+    logs_in: bool = False  # over SSH, that of a login shell
+
+
+_PLAIN = Session()
+
+
 class Transport:
     """Runs scripts here, or at the SSH destination `ssh`, each after the shell lines `setup`.
 
@@ -60,6 +70,7 @@ class Transport:
         self._ssh = None if ssh is None else Ssh(ssh)
         self._setup = setup
         self._program = program
+        self._can_log_in = True  # until a login shell turns out to start another shell
 
     @property
     def is_remote(self) -> bool:
@@ -77,21 +88,19 @@ class Transport:
         sink: Callable[[bytes], None] | None = None,
         patience_s: float = PATIENCE_S,
         logged: str | None = None,
-        environment: Mapping[bytes, bytes] | None = None,
-        logs_in: bool = False,
+        session: Session = _PLAIN,
     ) -> Reply:
         """Run one script.
 
         `feed` is its standard input. `sink` takes its output in place of the reply. `logged` is
         the command as the debug log shows it, with its reply. Without it the log has sizes alone,
-        since a script that handles files may hold or print anything. `environment` replaces this
-        process's own, and with `logs_in` a script over SSH gets that of a login shell.
+        since a script that handles files may hold or print anything.
         """
         if logged is not None and LOGGER.isEnabledFor(DEBUG):
             LOGGER.debug("on %s:\n%s", self.place, for_log(logged))
         began = time.monotonic()
         try:
-            reply = self._run(script, feed, sink, patience_s, environment, logs_in)
+            reply = self._run(script, feed, sink, patience_s, session)
         except Unreachable as error:
             LOGGER.debug("no reply:\n%s", for_log(error.message))
             raise
@@ -106,24 +115,29 @@ class Transport:
         return reply
 
     def run_all(
-        self, scripts: Sequence[str], *, patience_s: float = PATIENCE_S, logged: str | None = None
+        self,
+        scripts: Sequence[str],
+        *,
+        patience_s: float = PATIENCE_S,
+        logged: str | None = None,
+        session: Session = _PLAIN,
     ) -> list[Reply]:
         """Run scripts in turn, in one call. The first that fails gives the last reply."""
         mark = new_mark()
         ending = f") || exit\nprintf {mark}; printf {mark} >&2\n"
         joined = "".join(f"(\n{script}\n{ending}" for script in scripts)
-        whole = self.run(joined, patience_s=patience_s, logged=logged)
+        whole = self.run(joined, patience_s=patience_s, logged=logged, session=session)
         parts = zip(whole.output.split(mark.encode()), whole.errors.split(mark), strict=False)
         *done, last = (Reply(0, output, errors) for output, errors in parts)
         return [*done, Reply(whole.code, last.output, last.errors)] if whole.code else done
 
-    def on_terminal(self, script: str) -> int:
+    def on_terminal(self, script: str, session: Session = _PLAIN) -> int:
         """Run a script on the user's terminal, and give its exit code.
 
         This script does show in process lists, so keep secrets in files.
         """
         LOGGER.debug("on a terminal of %s:\n%s", self.place, for_log(script))
-        entry = self._entry(script, logs_in=True)
+        entry = self._entry(script, session)
         if not self._ssh:
             return run_on_terminal(["/bin/sh", "-c", entry])
         # Octal escapes pass through any login shell's quoting.
@@ -139,22 +153,26 @@ class Transport:
         feed: Iterable[bytes],
         sink: Callable[[bytes], None] | None,
         patience_s: float,
-        environment: Mapping[bytes, bytes] | None,
-        logs_in: bool,
+        session: Session,
     ) -> Reply:
         mark, output = new_mark(), bytearray()
         framed = f"echo {mark}; echo {mark} >&2\n(\n{script}\n)\necho {mark} $? >&2; echo {mark}"
-        lines = [_as_line(self._entry(_READ_A_LINE, logs_in)), _as_line(framed)]
+        lines = [_as_line(self._entry(_READ_A_LINE, session)), _as_line(framed)]
         argv = ["/bin/sh", "-c", _READ_A_LINE]
         if self._ssh:
             argv = self._ssh.command(f"sh -c '{_READ_A_LINE}'")
         own_output = _between(f"{mark}\n".encode(), sink or output.extend)
         try:
-            code, errors = converse(argv, chain(lines, feed), own_output, patience_s, environment)
+            code, errors = converse(
+                argv, chain(lines, feed), own_output, patience_s, session.environment
+            )
         except TimeoutError:
             problem = f"no answer from {self._program} on {self.place} in {patience_s:g} seconds"
             raise Unreachable(problem) from None
         said, *framed_errors = errors.decode(errors="replace").split(mark)
+        if not code and not framed_errors and session.logs_in and self._can_log_in:
+            self._can_log_in = False
+            return self._run(script, feed, sink, patience_s, session)
         if not code and not framed_errors:
             raise Unreachable(
                 f"commands can't be run on {self.place}: the shell there ends before it runs them",
@@ -165,7 +183,7 @@ class Transport:
             raise self._failure(code, "".join(framed_errors) if framed_errors else said)
         return Reply(int(framed_errors[1].split()[0]), bytes(output), framed_errors[0][1:])
 
-    def _entry(self, script: str, logs_in: bool) -> str:
+    def _entry(self, script: str, session: Session) -> str:
         """Runs `script` once the program is on PATH, through a login shell if it takes one."""
         program = quote(self._program)
         missing = f"echo {program} is not on PATH >&2; exit 127"
@@ -177,7 +195,9 @@ class Transport:
         login = "-l " if self._ssh else ""
         shell = f'exec "$(command -v bash || echo sh)" {login}-c {quote(inner)} 7<&0 </dev/null'
         return (
-            shell if setup or logs_in else f"command -v {program} >/dev/null || {shell}\n{script}"
+            shell
+            if setup or (session.logs_in and self._can_log_in)
+            else f"command -v {program} >/dev/null || {shell}\n{script}"
         )
 
     def _failure(self, code: int, said: str) -> Unreachable:

@@ -170,9 +170,12 @@ def test_what_gpulane_can_t_read_is_left_to_slurm(user):
 def test_over_ssh_a_job_has_the_environment_of_a_login(user):
     profile = user.bed.pool.remote_home / ".bash_profile"
     user.gpulane("targets", "add", "hpc", "--scheduler", "slurm", "--ssh", user.bed.env["TEST_SSH"])
-    user.bed.write(profile, "echo Welcome; export FROM_LOGIN=yes\n")
+    user.bed.write(profile, "echo Welcome; export WORD=yes SBATCH_ACCOUNT=lab\n")
+    running = ["run", "--on", "hpc", "-c", "echo $WORD $SLURM_JOB_ACCOUNT"]
     try:
-        assert user.gpulane("run", "--on", "hpc", "-c", "echo $FROM_LOGIN").stdout == "yes\n"
+        assert user.gpulane(*running).stdout == "yes lab\n"
+        user.bed.write(profile, "exec /bin/sh\n")
+        assert user.gpulane(*running).stdout == "\n"
     finally:
         user.bed.admin(["rm", profile])
 
@@ -193,3 +196,57 @@ def test_a_script_runs_where_slurm_could_not_open_its_output_or_in_a_shell(user)
         "got 0"
         in user.shell("", script(user, "-G 1 -o out", "echo got $CUDA_VISIBLE_DEVICES")).stdout
     )
+
+
+def test_a_flag_on_the_card_leaves_the_amounts_and_the_binding(user):
+    ranks = "srun sh -c 'echo $SLURMD_NODENAME $CUDA_VISIBLE_DEVICES' | sort"
+    file = script(user, "-n 2 --gpus-per-task=t4:1", ranks)
+    assert user.gpulane("run", file, "--gpu-model", "A100").stdout == "gpu2 0\ngpu2 1\n"
+    file = script(user, "-n 2 --gpus-per-task=1", ranks)
+    assert user.gpulane("run", file, "--gpu-memory", "30GB").stdout == "gpu2 0\ngpu2 1\n"
+    assert "CUDA" in user.gpulane("run", file, "--cuda", "99.0", code=125).stderr
+    file = script(user, "-n 4 --gpus-per-task=1", ranks)
+    assert len(user.gpulane("run", file, "--gpu-memory", "8GB").stdout.splitlines()) == 4
+
+
+def test_flags_beat_directives_and_variables_and_reach_srun(user):
+    body = "echo $SLURMD_NODENAME $(squeue -hj $SLURM_JOB_ID -o %l); srun printenv WORD"
+    flags = ["--host", "gpu2", "--native=slurm=--time=3", "--env", "WORD=flag"]
+    file = script(user, "-w gpu1 --export=WORD=file", body)
+    done = user.gpulane("run", file, *flags, env={"SBATCH_TIMELIMIT": "9"})
+    assert done.stdout == "gpu2 3:00\nflag\n"
+
+
+def test_a_retry_has_the_first_sbatch_variables_and_none_prints_a_secret(user):
+    file = script(user, "-n 1", "echo $CUDA_VISIBLE_DEVICES $KEY; [ -e fixed ]")
+    variables = {"SBATCH_GRES": "gpu:a100:2", "SBATCH_EXPORT": "ALL,KEY=s3cret"}
+    preview = user.gpulane("--debug", "run", file, "--dry-run", env=variables)
+    assert "s3cret" not in preview.stdout + preview.stderr
+    user.gpulane("run", file, env=variables, code=1)
+    user.write("fixed", "")
+    user.gpulane("retry", "last")
+    user.gpulane("wait", "last")
+    assert user.gpulane("logs", "last").stdout == "0,1 s3cret\n" * 2
+
+
+def test_each_attempt_gets_the_script_s_warning(user):
+    body = "trap 'echo warned; exit 1' USR1; sleep 600 & wait"
+    file = script(user, "-t 1 --signal=B:USR1@57", body)
+    assert user.gpulane("run", file, "--retries", "1", code=1).stdout == "warned\n" * 2
+
+
+def test_no_output_is_lost_in_a_pack_a_new_folder_or_a_file_cut_short(user):
+    user.gpulane("run", script(user, "-a 1-2 -o r.%j", "echo $SLURM_ARRAY_TASK_ID"), "--pack", "2")
+    assert [path.read_text() for path in user.folder.glob("r.*")] == ["1\n2\n"]
+    body = "seq 100; until [ -e go ]; do sleep 0.1; done; echo last >/dev/stderr"
+    job = user.submit(script(user, "-o logs/%u/out", body))
+    user.until_output(job, "100")
+    user.write("go", "")
+    user.gpulane("wait", job)
+    assert user.read(f"logs/{user.bed.user}/out") == "last\n"
+    assert user.gpulane("logs", job).stdout.endswith("100\nlast\n")
+
+
+def test_a_script_that_asks_scontrol_for_its_path_gets_its_own(user):
+    body = "scontrol show job $SLURM_JOB_ID | awk -F= '/Command=/ { print $2 }'"
+    assert user.gpulane("run", script(user, "-n 1", body)).stdout == f"{user.folder}/job.sbatch\n"

@@ -22,6 +22,15 @@ _gl_read_cards() {
     return 1
 }
 
+_gl_check_cuda() {
+    [ "$_gl_cuda" -gt 0 ] || return 0
+    _gl_runs=$(gpulane_nvidia_smi |
+        sed -n 's/.*CUDA[A-Z ]*Version *: *\([0-9]*\.[0-9]*\).*/\1/p' | head -n 1)
+    [ -z "$_gl_runs" ] || [ $((${_gl_runs%.*} * 100 + ${_gl_runs#*.})) -ge "$_gl_cuda" ] && return 0
+    gpulane_problem="the task needs $_gl_need, but the driver on $gpulane_host runs only CUDA $_gl_runs"
+    return 1
+}
+
 # Prints the offered cards that fit, smallest first. With no offer, every card is considered.
 _gl_fitting() {
     printf '%s\n' "$_gl_listing" "$_gl_table" |

@@ -1,14 +1,5 @@
 # The GPU hand-over on a cluster: from what the scheduler offers to exactly what the task asked for.
 
-_gl_check_cuda() {
-    [ "$_gl_cuda" -gt 0 ] || return 0
-    _gl_runs=$(gpulane_nvidia_smi |
-        sed -n 's/.*CUDA[A-Z ]*Version *: *\([0-9]*\.[0-9]*\).*/\1/p' | head -n 1)
-    [ -z "$_gl_runs" ] || [ $((${_gl_runs%.*} * 100 + ${_gl_runs#*.})) -ge "$_gl_cuda" ] && return 0
-    gpulane_problem="the task needs $_gl_need, but the driver on $gpulane_host runs only CUDA $_gl_runs"
-    return 1
-}
-
 # Sets _gl_lock to a card's lock file, and makes that. The embedded queue locks the same files.
 _gl_lock_file() {
     _gl_lock=/tmp

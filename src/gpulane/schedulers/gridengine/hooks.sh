@@ -74,11 +74,10 @@ after_command() {
     gpulane_stopping=1 _hook_runs_again=1
 }
 
-# Grid Engine runs a job again for 99, and keeps it in an error state for 100. Only a native script
-# means that.
+# Grid Engine would run the job again for 99, and keep it in an error state for 100.
 after_unit() {
+    case $gpulane_status in 99 | 100) gpulane_status=1 ;; esac
     [ -z "${_hook_runs_again-}" ] || gpulane_status=99
-    [ -n "$_hook_is_as_written" ] || case $gpulane_status in 99 | 100) gpulane_status=1 ;; esac
 }
 
 # Saves a shell's exit code, since qrsh says 1 if it looks for the job once more and finds it gone.

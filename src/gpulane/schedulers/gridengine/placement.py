@@ -8,7 +8,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
-from gpulane.gpu.card import GpuRequest, Host
+from gpulane.gpu.card import Host
 from gpulane.job.model import Job
 from gpulane.job.units import time_text
 from gpulane.launch.script import KILL_DELAY_S
@@ -16,7 +16,7 @@ from gpulane.launch.site import Run
 from gpulane.schedulers.gridengine.cluster import Complex, GridEngineCluster, Instance
 from gpulane.schedulers.gridengine.format import write
 from gpulane.schedulers.gridengine.native import Native
-from gpulane.targets.batch.cards import called_by, vetted
+from gpulane.targets.batch.cards import called_by, steered, vetted
 from gpulane.targets.capacity import FORCE_ADVICE, able_hosts
 
 _MARGIN_S = 60  # h_rt ends in SIGKILL, so the launcher must be done with the outputs before it
@@ -35,7 +35,7 @@ class GridEnginePlacement(Struct, frozen=True, kw_only=True):
 
 def asks_anything(job: Job) -> bool:
     """Whether gpulane has a request to spell. For a qsub script, only a flag gives it one."""
-    asks = (job.gpus_to_ask_for, job.cpus, job.memory_mib, job.time_s, job.hosts)
+    asks = (steered(job).gpus.count, job.cpus, job.memory_mib, job.time_s, job.hosts)
     return not job.as_written or any(asks)
 
 
@@ -51,9 +51,9 @@ def place(
 
     `pes` has the single-host parallel environments, best first, with their queue instances.
     """
-    job = run.job if run.job.gpus_to_ask_for else replace(run.job, gpus=GpuRequest(count=0))
+    job = steered(run.job)
     own = {c.name for c in cluster.complexes.values() if {c.name, c.shortcut} & native.resources}
-    if job.gpus.count and not cluster.gpu:
+    if run.job.gpus_to_ask_for and not cluster.gpu:
         raise Refused(
             "Grid Engine has no consumable resource that looks like GPUs",
             fix="Name it with the target's 'gpu_resource', or add --gpus 0. 'qconf -sc' lists all.",
@@ -63,8 +63,8 @@ def place(
     if hosts:
         hosts, warnings = vetted(any_model if is_site_word else job, hosts, force=force)
     else:
-        is_plain = job.gpus == GpuRequest(count=job.gpus.count)
-        warnings = [] if is_plain else ["Grid Engine shows no hosts, so a task checks its own card"]
+        unseen = "Grid Engine shows no hosts, so a task checks its own card"
+        warnings = [unseen] if job.gpus.has_terms else []
     names = {host.host for host in hosts}
     able = [
         i for i in cluster.instances if i.host.host in names and able_hosts(any_model, [i.host])
@@ -73,9 +73,9 @@ def place(
     able = [instance for instance in able if not pe or instance.name in pes[pe]]
     able = _with_time(able, None if "h_rt" in own else run.unit_time_s, force)
     wall_time_s = _wall_time_s(run, able)
-    resources = _resources(job, cluster, native.slots or job.cpus or 1, warnings)
+    resources = _resources(run.job, cluster, native.slots or job.cpus or 1, warnings)
     resources |= {"h_rt": write.time_text(wall_time_s)} if wall_time_s else {}
-    is_ours = not job.as_written or job.gpus.count  # a script's own request names what is forced
+    is_ours = not job.as_written or run.job.gpus_to_ask_for  # a script names what is forced
     forced = _choose_forced(able, {*resources, *own}, cluster) if is_ours else {}
     is_narrowed = bool(job.hosts) or any(
         len(instance.host.gpus) >= job.gpus.count > 0 and instance.host.host not in names
@@ -140,7 +140,7 @@ def _resources(
     job: Job, cluster: GridEngineCluster, slots: int, warnings: list[str]
 ) -> dict[str, str]:
     resources = {}
-    if job.gpus.count and cluster.gpu:
+    if job.gpus_to_ask_for and cluster.gpu:
         resources[cluster.gpu.name] = _gpus_per_request(job.gpus.count, cluster.gpu, slots)
     if job.memory_mib and (memory := cluster.memory):
         shares = slots if memory.is_per_slot else 1

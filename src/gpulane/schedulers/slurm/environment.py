@@ -7,7 +7,8 @@ from shlex import quote
 _NAMES = "env | sed -En 's/^((%s)_[A-Z0-9_]*)=.*/\\1/p'"
 # Before a query: drops what would change its answer, after noting what sbatch would have read.
 QUERY_PREAMBLE = f"""\
-_gpulane_for_sbatch=$(env | grep -E '^(SBATCH_[A-Z_]+|SLURM_CLUSTERS|SLURM_JOB_ID)=')
+_gpulane_for_sbatch=$(env | grep -E '^(SBATCH_[A-Z_]+|SLURM_CLUSTERS|SLURM_JOB_ID)=' |
+    grep -v ^SBATCH_EXPORT=)
 for _gpulane_name in $({_NAMES % "SLURMD?|SBATCH|SRUN|SQUEUE|SINFO|SCANCEL|SACCT"}); do
     case $_gpulane_name in
         SLURM_CONF | SLURM_CONF_SERVER | SLURM_CLUSTERS | SLURM_JWT) ;;
@@ -16,12 +17,13 @@ for _gpulane_name in $({_NAMES % "SLURMD?|SBATCH|SRUN|SQUEUE|SINFO|SCANCEL|SACCT
 done
 export SLURM_BITSTR_LEN=0 LC_ALL=C"""
 # Before sbatch, which passes the rest on to the job. What sbatch would read is in the request,
-# where a dry run shows it. The variables of a job that submits another describe only the first.
+# where a dry run shows it, but for SBATCH_EXPORT, which may hold secrets. The variables of a job
+# that submits another describe only the first.
 SUBMIT_PREAMBLE = f"""\
 _gpulane_outer_job=${{SLURM_JOB_ID-}}
 for _gpulane_name in $({_NAMES % "SLURMD?|SBATCH|SRUN"}); do
     case $_gpulane_name in
-        SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT) ;;
+        SLURM_CONF | SLURM_CONF_SERVER | SLURM_JWT | SBATCH_EXPORT) ;;
         SBATCH_* | SLURM_CLUSTERS) unset "$_gpulane_name" ;;
         *) [ -z "$_gpulane_outer_job" ] || unset "$_gpulane_name" ;;
     esac
@@ -42,6 +44,13 @@ class Variables:
     @property
     def clusters(self) -> str | None:
         return self._values.get("SLURM_CLUSTERS") or self._values.get("SBATCH_CLUSTERS")
+
+    @property
+    def warnings(self) -> list[str]:
+        """For an sbatch script: what it would have got from sbatch, and doesn't."""
+        if "SBATCH_ARRAY_INX" not in self._values:
+            return []
+        return ["SBATCH_ARRAY_INX is ignored: write #SBATCH --array in the script"]
 
     def defaults(self) -> dict[str, str | None]:
         """Options for a job of gpulane's own. One that is submitted inside another takes none."""

@@ -3,10 +3,12 @@
 before_unit() {
     gpulane_unit=${GPULANE_UNIT-} gpulane_host=${SLURMD_NODENAME-}
     [ -z "$_hook_submit_dir" ] || export SLURM_SUBMIT_DIR="$_hook_submit_dir"
-    [ -z "$_hook_is_as_written" ] || { unset GPULANE_UNIT; return; }
-    # An --export among the job's own options would otherwise pass down to srun.
-    export SLURM_EXPORT_ENV=ALL
-    [ "$_hook_nodes" -eq 1 ] || export_rendezvous
+    # An --export among the job's own options would otherwise keep its variables from srun's steps.
+    if [ -z "$_hook_is_as_written" ] || [ -n "$_hook_adds_variables" ]; then
+        export SLURM_EXPORT_ENV=ALL
+    fi
+    if [ "$_hook_nodes" -eq 1 ] || [ -z "$_hook_spreads" ]; then unset GPULANE_UNIT; fi
+    [ "$_hook_nodes" -eq 1 ] || [ -n "$_hook_is_as_written" ] || export_rendezvous
 }
 
 # Where Slurm assigns no GPUs, this variable can only be the submitter's own.
@@ -29,7 +31,18 @@ export_rendezvous() {
         export PET_NODE_RANK="$gpulane_node_rank" PET_NPROC_PER_NODE="$_hook_processes_per_node"
 }
 
+# Sends a script its --signal before this attempt's limit. Slurm knows only that of the last.
+before_command() {
+    [ -n "$_hook_signal" ] || return 0
+    (
+        sleep "$_hook_signal_after" &&
+            if [ -n "$_hook_signals_script" ]; then kill -"$_hook_signal" $$
+            else scancel --signal="$_hook_signal" "$(own_id)"; fi &
+    ) >/dev/null 2>&1
+}
+
 on_each_node() {
+    unset SRUN_CPUS_PER_TASK
     exec srun -N "$_hook_nodes" -n "$_hook_nodes" --ntasks-per-node=1 --kill-on-bad-exit \
         ${SLURM_CPUS_PER_TASK:+"--cpus-per-task=$SLURM_CPUS_PER_TASK"} "$@"
 }
@@ -63,6 +76,9 @@ is_preempted() {
 # Prints one of squeue's fields for this job.
 own_field() (
     unset SLURM_CLUSTERS SQUEUE_ACCOUNT SQUEUE_NAMES SQUEUE_PARTITION SQUEUE_QOS SQUEUE_USERS
-    set -- "$1" "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
-    squeue --noheader --states=all --jobs="$2" --Format="$1" 2>/dev/null | head -n 1
+    squeue --noheader --states=all --jobs="$(own_id)" --Format="$1" 2>/dev/null | head -n 1
 )
+
+own_id() {
+    echo "${SLURM_ARRAY_JOB_ID:-$SLURM_JOB_ID}${SLURM_ARRAY_TASK_ID:+_$SLURM_ARRAY_TASK_ID}"
+}

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import re
+
 from msgspec.structs import replace
 
-from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job
 from gpulane.launch.shell import script_beside
 from gpulane.launch.site import Site
@@ -17,6 +18,15 @@ _RENDEZVOUS_NAMES = (
 )
 
 
+def _warning_signal(job: Job, native: request.Options) -> dict[str, str | int | bool | None]:
+    """The hooks' parameters for a --signal, where one Slurm job holds several attempts."""
+    found = re.fullmatch(r"(?:([RB]+):)?(?:SIG)?(\w+)(?:@(\d+))?", native.get("signal") or "")
+    if not (found and job.as_written and job.time_s and (job.retries or job.pack > 1)):
+        return {"signal": None, "signal_after": 0, "signals_script": False}
+    after_s = max(0, job.time_s - int(found[3] or 60))
+    return {"signal": found[2], "signal_after": after_s, "signals_script": "B" in (found[1] or "")}
+
+
 def launch_site(site: Site, job: Job, way: request.Spelling, native: request.Options) -> Site:
     """The site with Slurm's hooks, for a job that is asked for in this way."""
     keeps_folder = job.is_written("streams")
@@ -24,19 +34,20 @@ def launch_site(site: Site, job: Job, way: request.Spelling, native: request.Opt
         site = replace(site, workdir=".")  # wherever Pyxis has started it
     # A whole node comes with all its GPUs, of which a job that asks for some gets just those.
     has_own = request.asks_for_gpus(native) or ("exclusive" in native and not job.gpus.count)
-    is_plain = job.gpus == GpuRequest(count=job.gpus.count)
     return replace(
         site,
         hooks=(script_beside(__file__, "hooks.sh"),),
         parameters={
             "submit_dir": None if keeps_folder else site.workdir or ".",
             "is_as_written": job.as_written is not None,
+            "adds_variables": bool(job.env or job.variables),
+            **_warning_signal(job, native),
             "assigns_gpus": way.placement.has_gres and way.gpu_option != "none",
             "nodes": job.nodes,
             "spreads": job.spread,
             "processes_per_node": job.gpus.count or 1,
         },
         forwarded=("SLURM_JOB_ID", *(_RENDEZVOUS_NAMES if job.nodes > 1 else ())),
-        leaves_gpus=(has_own and is_plain) or bool(way.placement.share),
+        leaves_gpus=has_own or bool(way.placement.share),
         checks_model=not way.placement.is_site_word,
     )

@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulane.errors import Refused, did_you_mean
-from gpulane.gpu.card import Gpu, GpuRequest, Host
+from gpulane.gpu.card import Gpu, Host
 from gpulane.gpu.catalogue import identify, model_matches
 from gpulane.gpu.match import fitting
 from gpulane.job.model import Job
@@ -204,14 +204,16 @@ def _in_partition(
 
 def _unseen(job: Job, partition: str | None) -> list[SlurmPlacement]:
     """A job's placements on nodes that can't be seen. A model is sent as a type or feature."""
-    placement = SlurmPlacement(partition=partition, only=job.hosts, is_judged=False)
+    # --nodelist asks for all that it names.
+    only = job.hosts[: job.nodes]
+    placement = SlurmPlacement(partition=partition, only=only, is_judged=False)
     request = replace(job.gpus, count=1, models=(), cuda=None)
     if request.share:
         raise Refused(
             "'gpus.share' can't be honoured: Slurm shows no node with shards or MPS",
             fix="Give your own --gres under 'native'.",
         )
-    if request != GpuRequest():
+    if request.has_terms:
         warning = "Slurm shows no nodes, so a task checks its card's memory and capability itself"
         placement = replace(placement, warnings=(warning,))
     if not job.gpus.models:

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from shlex import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gpulane.errors import Refused
 from gpulane.job.model import Job
@@ -129,12 +130,25 @@ def _resources(
     if job.gpus_to_ask_for and not asks_for_gpus(native):
         ours |= _gpus(job.gpus.count, placement, gpu_option)
     merged = ours | native
+    if job.as_written and placement.gres_type:
+        merged |= _with_type(native, placement.gres_type)
     for name in ours.keys() & native.keys() & {"exclude", "gres"}:
         merged[name] = f"{ours[name]},{native[name]}"
     if "constraint" in ours and (own := native.get("constraint")):
         is_choice = "|" in own and "[" not in own
         merged["constraint"] = f"{ours['constraint']}&" + (f"({own})" if is_choice else own)
     return merged
+
+
+def _with_type(native: Options, kind: str) -> Options:
+    """Those of a script's own options that ask for GPUs with no type, now with this one."""
+    typed: Options = {}
+    for name, value in native.items():
+        if name in _GPU_OPTIONS and (value or "").isdecimal():
+            typed[name] = f"{kind}:{value}"
+        elif name == "gres":
+            typed[name] = re.sub(r"(?<![^,])gpu(?=(:\d+)?(,|$))", f"gpu:{kind}", value or "")
+    return typed
 
 
 def _name(run: Run) -> str:
@@ -169,6 +183,8 @@ def batch_script(job: Job, options: Options, place: Place, unit: str) -> str:
         )
     tracking = _tracking(job, place)
     if job.as_written:
+        # Here the default name gives way to SBATCH_JOB_NAME.
+        tracking |= {} if job.name else {"job-name": options["job-name"]}
         texts = [*words(tracking), *job.native.get("slurm", ())]
     else:
         texts = words(tracking | options | _folder_mount(job, options, place))
@@ -183,7 +199,10 @@ def overrides(job: Job, options: Options, native: Options, place: Place) -> Opti
     """For a native script: what flags and settings add, which goes on sbatch's command line."""
     if not job.as_written:
         return {}
-    added = {name: value for name, value in options.items() if (name, value) not in native.items()}
+    flagged = native_options(replace(job, native={"slurm": job.as_written.from_flags}))
+    added = {k: v for k, v in options.items() if k in flagged or (k, v) not in native.items()}
+    if not job.name and "job-name" not in flagged:
+        added.pop("job-name", None)
     workdir, start = place.workdir or job.workdir, job.as_written.submit_folder
     is_elsewhere = start and posixpath.realpath(start) != posixpath.realpath(workdir)
     if is_elsewhere and not job.is_written("workdir"):
@@ -240,6 +259,12 @@ def submit_command(run: Run, native: Options, start: Command, array: Array) -> C
     if run.job.is_array and array.indices:
         options["array"] = array.indices + (f"%{array.limit}" if array.limit else "")
     if waits := list(_waits(array)):
+        if "?" in (native.get("dependency") or ""):
+            raise Refused(
+                "'after' can't be honoured beside a --dependency with '?': Slurm would take "
+                "either for enough",
+                fix="Run 'gpulane wait' first.",
+            )
         options["dependency"] = ",".join(filter(None, [*waits, native.get("dependency")]))
     return (*start, "--parsable", *words(options), array.script, str(array.first))
 

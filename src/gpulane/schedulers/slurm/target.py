@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from gpulane.errors import Refused, Unreachable
 from gpulane.formats.contract import ArraySyntax
-from gpulane.gpu.card import GpuRequest, Host
+from gpulane.gpu.card import Host
 from gpulane.job.model import Job
 from gpulane.launch.site import Run
 from gpulane.schedulers.slurm import environment, limits, nodes, placement, queue, request, trial
@@ -23,11 +23,13 @@ from gpulane.schedulers.slurm.placement import ANY_PARTITION, SlurmPlacement
 from gpulane.schedulers.slurm.request import Options, Spelling
 from gpulane.schedulers.slurm.settings import SlurmSettings
 from gpulane.targets.batch.array import ArrayPlan, ArrayTarget, unit_word
+from gpulane.targets.batch.cards import steered
 from gpulane.targets.batch.handle import PartState
 from gpulane.targets.batch.sending import limit_advice
 from gpulane.targets.batch.spool import Place
 from gpulane.targets.batch.target import BatchRequest
 from gpulane.targets.contract import Receipt, SiteAdvice, Submission
+from gpulane.transport.shell import Session
 
 _SETTINGS = ("partition", "account", "qos")
 _OWN_PLACEMENT = {"constraint", "nodelist", "reservation"}  # may rule out the partition we'd pick
@@ -92,8 +94,10 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
 
     def plan_arrays(self, submission: Submission, place: Place) -> ArrayPlan[SlurmHandle]:
         run, job = place.run, place.run.job
-        native = request.native_options(job)
-        found = self._survey(run, native)
+        native = written = request.native_options(job)
+        found = self._survey(run, native, self.session_of(submission))
+        if job.as_written and "clusters" in native and found.variables.clusters:
+            native = native | {"clusters": found.variables.clusters}  # as under sbatch
         clusters = native.get("clusters") or self.settings.cluster or found.variables.clusters
         self._refuse_after_elsewhere(submission, clusters)
         ways = self._spellings(run, found, native, force=submission.force)
@@ -106,7 +110,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
                 f"would be {run.units}",
                 fix=limit_advice(run, self._room(script, min(run.units, found.limits.array_size))),
             )
-        start = ("sbatch", *request.words(request.overrides(job, way.options, native, place)))
+        start = ("sbatch", *request.words(request.overrides(job, way.options, written, place)))
         if job.as_written:
             start = (*found.variables.prefix(keeps_streams=job.is_written("streams")), *start)
         return ArrayPlan(
@@ -117,7 +121,10 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
             shell_command=request.shell_command(way.options, place.folder),
             array_size=found.limits.array_size,
             release=() if request.is_held(native) else _release_command(clusters),
-            warnings=way.placement.warnings,
+            warnings=(
+                *way.placement.warnings,
+                *(found.variables.warnings if job.as_written else ()),
+            ),
         )
 
     def submit(self, submission: Submission, request: BatchRequest[SlurmHandle]) -> Receipt:
@@ -137,7 +144,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
     def try_out(self, defaults: Job) -> list[SiteAdvice]:
         run = Run(id="trial", token="", job=defaults)
         native = request.native_options(defaults)
-        found = self._survey(run, native)
+        found = self._survey(run, native, Session(logs_in=True))
         advice = self._advice_on(found.nodes)
         try:
             ways = self._spellings(run, found, native, force=False)
@@ -210,7 +217,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         }
         return [node.as_it_is() for node in by_name.values()]
 
-    def _survey(self, run: Run, native: Options) -> _SiteView:
+    def _survey(self, run: Run, native: Options, session: Session) -> _SiteView:
         """Ask what planning this round needs. A script that goes as written needs no nodes."""
         is_placed = _is_placed(run.job)
         queries = (
@@ -220,7 +227,9 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         )
         clusters = native.get("clusters") or self.settings.cluster
         variables, listing, policies, config = self.survey(
-            environment.READING, *(on_clusters(clusters, query) for query in queries)
+            environment.READING,
+            *(on_clusters(clusters, query) for query in queries),
+            session=session,
         )
         return _SiteView(
             nodes=nodes.parse_nodes(listing, self.settings.cards),
@@ -250,8 +259,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         if job.gpus.count and not any(node.types for node in found.nodes):
             known = nodes.with_likely_gpus(known, self.settings.cards, job.gpus.count)
         time_s = None if "time" in native else run.unit_time_s
-        job = job if job.gpus_to_ask_for else replace(job, gpus=GpuRequest(count=0))
-        placements = placement.place(job, known, partition, time_s, force=force)
+        placements = placement.place(steered(job), known, partition, time_s, force=force)
         return request.spellings(run, placements, settings, native, self.settings.gpu_option)
 
     def _refuse_after_elsewhere(self, submission: Submission, clusters: str | None) -> None:
@@ -286,7 +294,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
 
 def _is_placed(job: Job) -> bool:
     """Whether gpulane chooses the job's nodes. For an sbatch script only a flag makes it."""
-    return not job.as_written or bool(job.gpus_to_ask_for or job.hosts)
+    return not job.as_written or bool(steered(job).gpus.count or job.hosts)
 
 
 def _is_one(clusters: str) -> bool:

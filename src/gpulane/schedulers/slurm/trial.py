@@ -70,7 +70,9 @@ def needs(
     if attempt([whole_node.options | timed])[0] is None:
         finding = f"the site takes a job for a whole node, and refuses one for a GPU: {refusal}"
         return [SiteAdvice(finding, ("--gpu-option", "exclusive"))]
-    return [SiteAdvice(f"the site refuses a trial job with one GPU: {refusal}")]
+    # The first refusal may hide one that another spelling would have met.
+    said = dict.fromkeys(attempt([each.options | timed for each in spellings[:2]]))
+    return [SiteAdvice(f"the site refuses a trial job with one GPU: {each}") for each in said]
 
 
 def _advice(

@@ -52,6 +52,18 @@ def vetted(job: Job, hosts: Sequence[Host], *, force: bool) -> tuple[list[Host],
     return able_hosts(job, fit), []
 
 
+def steered(job: Job) -> Job:
+    """The job with the GPUs that gpulane must find hosts for.
+
+    A native file asks for its own. If a flag says what they must be like, a host needs one such.
+    """
+    if job.gpus_to_ask_for:
+        return job
+    if job.gpus.has_terms:
+        return replace(job, gpus=replace(job.gpus, count=1))
+    return replace(job, gpus=GpuRequest(count=0))
+
+
 def called_by(models: Sequence[str], words: Iterable[str]) -> str | None:
     """The first of a site's own words that is one of the job's models, in any case."""
     wanted = {model.lower() for model in models}

@@ -30,7 +30,7 @@ from gpulane.targets.batch.spool import Place, Spool
 from gpulane.targets.contract import Receipt, Request, Submission, Target
 from gpulane.targets.files.disk import Disk
 from gpulane.targets.settings import BatchSettings
-from gpulane.transport.shell import Reply, Transport
+from gpulane.transport.shell import Reply, Session, Transport
 
 _ACCOUNTS_PATIENCE_S = 30
 _CREDENTIALS = re.compile(rb"KRB5CCNAME|SSH_AUTH_SOCK|X509_USER_PROXY|\w+_JWT")
@@ -159,18 +159,20 @@ class BatchTarget(Target[H, BatchRequest[H]]):
 
     # What it may call.
 
-    def ask(self, *scripts: str) -> list[Reply]:
+    def ask(self, *scripts: str, session: Session | None = None) -> list[Reply]:
         """Run the scheduler's commands in one call. Raises Unreachable if any script fails."""
         whole = [f"{self.preamble}\n{script}" for script in scripts]
-        replies = self.transport.run_all(whole, logged="\n".join(scripts))
+        replies = self.transport.run_all(
+            whole, logged="\n".join(scripts), session=session or Session()
+        )
         if replies[-1].code:
             raise self.no_answer(replies[-1])
         return replies
 
-    def survey(self, *scripts: str) -> list[str]:
+    def survey(self, *scripts: str, session: Session | None = None) -> list[str]:
         """As `ask`, for what a site may deny its users. Gives each output, which is then empty."""
         tolerant = (f"(\n{script}\n) || echo {_DENIED} >&2" for script in scripts)
-        replies = self.ask(*tolerant)
+        replies = self.ask(*tolerant, session=session)
         for reply in replies:
             if _DENIED in reply.errors and self.is_outage(reply.errors + reply.text):
                 raise self.no_answer(replace(reply, errors=reply.errors.replace(_DENIED, "")))
@@ -196,6 +198,19 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         """The error for a reply that shows an outage."""
         where = self.transport.place
         return Unreachable(f"{self.title} on {where} didn't answer: {reply.complaint}", fix=fix)
+
+    def session_of(self, submission: Submission) -> Session:
+        """The submit command's session: where a job inherits from it, that of round 1's user."""
+        if not (self.carries_environment or submission.run.job.is_written("environment")):
+            return Session()
+        if submission.run.round == 1 or not self.shares_files:
+            return Session(logs_in=True)
+        try:
+            first = submission.folder.environment()
+        except FileNotFoundError:  # a job of an earlier release
+            return Session(logs_in=True)
+        today = {k: v for k, v in os.environb.items() if _CREDENTIALS.fullmatch(k)}
+        return Session(first | today, logs_in=True)
 
     def run_of(self, job: StoredJob) -> Run:
         key = job.token, job.round
@@ -252,14 +267,12 @@ class BatchTarget(Target[H, BatchRequest[H]]):
                 handle, request.commands, self.id_filter, self.stall, request.submit_folder
             ),
         ]
-        # The job gets the environment that it would get from someone who had logged in.
-        passes_on = self.carries_environment or submission.run.job.is_written("environment")
-        environment = _first_environment(submission) if passes_on and self.shares_files else None
+        session = self.session_of(submission)
+        if session.logs_in and self.shares_files and submission.run.round == 1:
+            submission.folder.save_environment()
         logged = "\n".join(map(join, request.commands))
         try:
-            reply = self.transport.run(
-                "\n".join(lines), logged=logged, environment=environment, logs_in=passes_on
-            )
+            reply = self.transport.run("\n".join(lines), logged=logged, session=session)
         except (KeyboardInterrupt, Unreachable):
             if not self.transport.is_remote:
                 self.transport.run(sending.giving_up(handle))
@@ -335,7 +348,8 @@ class BatchTarget(Target[H, BatchRequest[H]]):
             return self.transport.on_terminal(
                 f"{self.submit_preamble or self.preamble}\ncd {quote(handle.folder)} || exit 125\n"
                 f"trap : INT; {join(request.commands[0])}\ncode=$?\n"
-                f'exit "$(cat {SHELL_CODE} 2>/dev/null || echo $code)"'
+                f'exit "$(cat {SHELL_CODE} 2>/dev/null || echo $code)"',
+                self.session_of(submission),
             )
         finally:
             with suppress(Unreachable):
@@ -449,18 +463,6 @@ class BatchTarget(Target[H, BatchRequest[H]]):
             if other and (other.round > round or _BAD_ENDS & {*states, *other.counts}):
                 return id
         return None
-
-
-def _first_environment(submission: Submission) -> dict[bytes, bytes] | None:
-    """For a retry: the environment of round 1, which this saves, with today's credentials."""
-    if submission.run.round == 1:
-        submission.folder.save_environment()
-        return None
-    try:
-        first = submission.folder.environment()
-    except FileNotFoundError:  # a job of an earlier release
-        return None
-    return first | {k: v for k, v in os.environb.items() if _CREDENTIALS.fullmatch(k)}
 
 
 def _sent(run: Run) -> str:

@@ -75,7 +75,8 @@ def _keep(reading: Reading, option: QsubOption, *, is_last: bool) -> None:
         if (is_last or name == "-v") and (name != "-S" or _SHELL.search(_program(option))):
             reading.keep(option.text, where, _KEYS[name])
     elif option.is_soft or name not in ("-l", "-pe", "-t", "-tc"):
-        reading.keep(option.text, where, is_bookkeeping=name == "-clear")
+        unless = ("hosts",) if name == "-q" and "@" in option.text else ()
+        reading.keep(option.text, where, is_bookkeeping=name == "-clear", unless=unless)
 
 
 def _script_start(content: str, shell: QsubOption | None) -> str:

@@ -124,7 +124,8 @@ class SiteResources:
             is_named = "gpus.count" in self._reading.places or request.name.lower() in _OF_THE_CARD
             if not is_named and re.search("gpu|cuda|nvidia|tesla", request.name, re.IGNORECASE):
                 self._reading.warn_away(request.where, f"{brief(request.text)} {HINTS_AT_A_GPU}")
-            self._reading.keep(request.text, request.where)
+            unless = ("hosts",) if request.name in ("h", "hostname") else ()
+            self._reading.keep(request.text, request.where, unless=unless)
 
     @cached_property
     def _per_slot(self) -> dict[str, bool]:

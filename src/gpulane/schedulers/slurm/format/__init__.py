@@ -43,12 +43,13 @@ def _write(writing: Writing) -> str:
 
 
 def _merge_native(lines: Sequence[str]) -> Sequence[str]:
-    """Drop what the reader kept of a list of resources, where the whole list follows it."""
+    """Drop what the reader kept of an option for a flag's sake, where the whole one follows it."""
     names = [line.partition("=")[0] for line in lines]
     return [
         line
         for at, (name, line) in enumerate(zip(names, lines, strict=True))
-        if name not in ("--gres", "--tres-per-task") or name not in names[at + 1 :]
+        if not name.startswith(("--gres", "--gpus", "--tres-per-task"))
+        or name not in names[at + 1 :]
     ]
 
 

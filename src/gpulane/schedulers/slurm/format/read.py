@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import operator
+import os
 import re
+import shlex
 
 from gpulane.config import limits
+from gpulane.config.text import Text
 from gpulane.config.value import Value
 from gpulane.formats import batch_script, template
 from gpulane.formats.reader import ARRAY_RIVALS, HINTS_AT_A_GPU, TIME_RIVALS, Reading, brief
 from gpulane.job.directives import Streams
 from gpulane.job.keys import is_settable
 from gpulane.job.model import Mount
+from gpulane.launch.shell import script_beside
 from gpulane.schedulers.slurm.format.options import OptionsLeft, SbatchOption, read_options
 from gpulane.schedulers.slurm.format.resources import keys_of, read_resources
 
@@ -30,7 +34,7 @@ def read(reading: Reading) -> None:
     reading.check_saved_form(bom=refusal, crlf=refusal)
     if not reading.text.content.startswith("#!"):
         reading.warn(reading.at(1), "sbatch refuses a script whose first line is not #!/bin/bash")
-    reading.note(script_start=batch_script.start_by_first_line(reading.text.content))
+    reading.note(script_start=_script_start(reading.text))
     options: OptionsLeft = {}
     for option in read_options(reading):
         earlier = options.pop(option.name, None)  # the last counts, at its own place in the order
@@ -56,7 +60,17 @@ def read(reading: Reading) -> None:
         if option.name in _ABOUT_SBATCH_ITSELF:
             reading.warn(option.where, f"{option.text} is ignored: gpulane runs sbatch itself")
         else:
-            reading.keep(option.text, option.where)
+            unless = ("hosts",) if option.name in ("nodelist", "nodefile", "exclude") else ()
+            reading.keep(option.text, option.where, unless=unless)
+
+
+def _script_start(file: Text) -> str:
+    """See `NativeTerms.script_start`."""
+    start = batch_script.start_by_first_line(file.content)
+    if not re.search(r"scontrol.*show.*job", file.content) or "Command" not in file.content:
+        return start
+    path = shlex.quote(os.path.abspath(file.origin))
+    return f"export _gpulane_command={path}\n{script_beside(__file__, 'own_path.sh')}{start}"
 
 
 def _leave_unread(reading: Reading, options: OptionsLeft) -> None:

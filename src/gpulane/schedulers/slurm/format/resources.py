@@ -7,7 +7,6 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from gpulane.formats.reader import NUMBER, Reading, brief, rounded_up
-from gpulane.job.keys import GPU_KEYS
 from gpulane.schedulers.slurm.format.options import OptionsLeft, SbatchOption
 
 _GRES = re.compile(r"(?:gres[/:])?gpu(?:[:=](.*))?", re.DOTALL)
@@ -40,7 +39,7 @@ def read_resources(reading: Reading, options: OptionsLeft) -> None:
     _memory(reading, options, cpus, gpus)
     for name, option in as_written.items():
         if name not in options and (keys := keys_of(option, has_ranks=(ranks or 1) > 1)):
-            reading.keep(option.text, option.where, *keys)
+            _keep(reading, option, keys)
         if name.startswith("ntasks") and ranks == 1:  # it stays even beside a flag for the CPUs
             reading.keep(option.text, option.where, "ranks")
 
@@ -48,16 +47,29 @@ def read_resources(reading: Reading, options: OptionsLeft) -> None:
 def keys_of(option: SbatchOption, *, has_ranks: bool) -> tuple[str, ...]:
     """The job keys that stand for an option here. A flag for any of them replaces it."""
     name, items = option.name, (option.value or "").split(",")
-    if name in ("gres", "tres-per-task"):
-        has_gpus = any(_GRES.fullmatch(item) or _SHARE.fullmatch(item) for item in items)
-        has_cpus = any(item.startswith(("cpu=", "cpu:")) for item in items)
-        of_gpus = GPU_KEYS if has_gpus or items == ["none"] else ()
-        return (*of_gpus, "cpus") if has_cpus else of_gpus
-    if name.startswith("gpus"):
-        return (*GPU_KEYS, "cpus") if has_ranks and name == "gpus-per-task" else GPU_KEYS
-    if name.startswith(("ntasks", "cpus")):
-        return ("cpus",)
-    return ("nodes",) if name == "nodes" else ()
+    keys: list[str] = []
+    is_list = name in ("gres", "tres-per-task")
+    has_gpus = any(_GRES.fullmatch(item) or _SHARE.fullmatch(item) for item in items)
+    if name.startswith("gpus") or (is_list and (has_gpus or items == ["none"])):
+        keys += ["gpus.count", "gpus.share"]
+    if is_list and keys and any(map(_CARD_MEMORY.fullmatch, items)):
+        keys.append("gpus.memory")
+    if name.startswith(("ntasks", "cpus")) or (has_ranks and name == "gpus-per-task"):
+        keys.append("cpus")
+    if is_list and any(item.startswith(("cpu=", "cpu:")) for item in items):
+        keys.append("cpus")
+    return ("nodes",) if name == "nodes" else tuple(keys)
+
+
+def _keep(reading: Reading, option: SbatchOption, keys: tuple[str, ...]) -> None:
+    """Keep an option. One that names a GPU type is also kept without, for a flag with another."""
+    start = "gpu:" if option.name == "gres" else ""
+    untyped = re.sub(rf"(?<![^,]){start}[^:,]+:(\d+)(?![^,])", rf"{start}\1", option.value or "")
+    if option.name.startswith(("gpus", "gres")) and untyped != option.value:
+        if "," not in untyped:
+            reading.keep(option._replace(value=untyped).text, option.where, *keys)
+        keys = (*keys, "gpus.model")
+    reading.keep(option.text, option.where, *keys)
 
 
 def parse_memory(option: SbatchOption) -> int:
