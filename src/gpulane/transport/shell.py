@@ -45,14 +45,14 @@ class Reply(Struct, frozen=True):
         return "; ".join(filter(None, lines))[-1000:] or f"exit code {self.code}"
 
 
-class Session(Struct, frozen=True):
+class ShellSession(Struct, frozen=True):
     """The environment of a script, where that matters."""
 
     environment: Mapping[bytes, bytes] | None = None  # in place of this process's own
     logs_in: bool = False  # over SSH, that of a login shell
 
 
-_PLAIN = Session()
+_PLAIN = ShellSession()
 
 
 class Transport:
@@ -88,7 +88,7 @@ class Transport:
         sink: Callable[[bytes], None] | None = None,
         patience_s: float = PATIENCE_S,
         logged: str | None = None,
-        session: Session = _PLAIN,
+        session: ShellSession = _PLAIN,
     ) -> Reply:
         """Run one script.
 
@@ -120,7 +120,7 @@ class Transport:
         *,
         patience_s: float = PATIENCE_S,
         logged: str | None = None,
-        session: Session = _PLAIN,
+        session: ShellSession = _PLAIN,
     ) -> list[Reply]:
         """Run scripts in turn, in one call. The first that fails gives the last reply."""
         mark = new_mark()
@@ -131,7 +131,7 @@ class Transport:
         *done, last = (Reply(0, output, errors) for output, errors in parts)
         return [*done, Reply(whole.code, last.output, last.errors)] if whole.code else done
 
-    def on_terminal(self, script: str, session: Session = _PLAIN) -> int:
+    def on_terminal(self, script: str, session: ShellSession = _PLAIN) -> int:
         """Run a script on the user's terminal, and give its exit code.
 
         This script does show in process lists, so keep secrets in files.
@@ -153,7 +153,7 @@ class Transport:
         feed: Iterable[bytes],
         sink: Callable[[bytes], None] | None,
         patience_s: float,
-        session: Session,
+        session: ShellSession,
     ) -> Reply:
         mark, output = new_mark(), bytearray()
         framed = f"echo {mark}; echo {mark} >&2\n(\n{script}\n)\necho {mark} $? >&2; echo {mark}"
@@ -183,7 +183,7 @@ class Transport:
             raise self._failure(code, "".join(framed_errors) if framed_errors else said)
         return Reply(int(framed_errors[1].split()[0]), bytes(output), framed_errors[0][1:])
 
-    def _entry(self, script: str, session: Session) -> str:
+    def _entry(self, script: str, session: ShellSession) -> str:
         """Runs `script` once the program is on PATH, through a login shell if it takes one."""
         program = quote(self._program)
         missing = f"echo {program} is not on PATH >&2; exit 127"

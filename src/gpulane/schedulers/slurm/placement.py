@@ -276,7 +276,7 @@ def _choose_types(
             fix="Ask for fewer, or give your own --gres and --partition under 'native'.",
         )
     best, *others = (choice for _, choice in sorted(ranked, key=itemgetter(0), reverse=True))
-    return [best, *(choice for choice in others if choice.kind)][:_MOST_TYPES]
+    return [best, *(choice for choice in others if choice.kind or job.as_written)][:_MOST_TYPES]
 
 
 def _is_too_small(job: Job, host: Host) -> bool:

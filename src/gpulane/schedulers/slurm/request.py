@@ -95,6 +95,8 @@ def spellings(
     usual = ("gres", "gpus", "gpus-per-node") if is_on_one_node else ("gres", "gpus-per-node")
     if gpu_option == "gpus" and not is_on_one_node:
         gpu_option = "gpus-per-node"
+    if "gpus-per-task" in native:  # with a type there, Slurm 22.05 shows the ranks no GPU
+        placements = sorted(placements, key=lambda placement: placement.gres_type is not None)
     for option in (gpu_option,) if gpu_option else usual:
         for placement in placements:
             options = _resources(run, placement, option, settings, native)

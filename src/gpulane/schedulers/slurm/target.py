@@ -29,7 +29,7 @@ from gpulane.targets.batch.sending import limit_advice
 from gpulane.targets.batch.spool import Place
 from gpulane.targets.batch.target import BatchRequest
 from gpulane.targets.contract import Receipt, SiteAdvice, Submission
-from gpulane.transport.shell import Session
+from gpulane.transport.shell import ShellSession
 
 _SETTINGS = ("partition", "account", "qos")
 _OWN_PLACEMENT = {"constraint", "nodelist", "reservation"}  # may rule out the partition we'd pick
@@ -144,7 +144,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
     def try_out(self, defaults: Job) -> list[SiteAdvice]:
         run = Run(id="trial", token="", job=defaults)
         native = request.native_options(defaults)
-        found = self._survey(run, native, Session(logs_in=True))
+        found = self._survey(run, native, ShellSession(logs_in=True))
         advice = self._advice_on(found.nodes)
         try:
             ways = self._spellings(run, found, native, force=False)
@@ -217,7 +217,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         }
         return [node.as_it_is() for node in by_name.values()]
 
-    def _survey(self, run: Run, native: Options, session: Session) -> _SiteView:
+    def _survey(self, run: Run, native: Options, session: ShellSession) -> _SiteView:
         """Ask what planning this round needs. A script that goes as written needs no nodes."""
         is_placed = _is_placed(run.job)
         queries = (

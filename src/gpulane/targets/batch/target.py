@@ -30,7 +30,7 @@ from gpulane.targets.batch.spool import Place, Spool
 from gpulane.targets.contract import Receipt, Request, Submission, Target
 from gpulane.targets.files.disk import Disk
 from gpulane.targets.settings import BatchSettings
-from gpulane.transport.shell import Reply, Session, Transport
+from gpulane.transport.shell import Reply, ShellSession, Transport
 
 _ACCOUNTS_PATIENCE_S = 30
 _CREDENTIALS = re.compile(rb"KRB5CCNAME|SSH_AUTH_SOCK|X509_USER_PROXY|\w+_JWT")
@@ -159,17 +159,17 @@ class BatchTarget(Target[H, BatchRequest[H]]):
 
     # What it may call.
 
-    def ask(self, *scripts: str, session: Session | None = None) -> list[Reply]:
+    def ask(self, *scripts: str, session: ShellSession | None = None) -> list[Reply]:
         """Run the scheduler's commands in one call. Raises Unreachable if any script fails."""
         whole = [f"{self.preamble}\n{script}" for script in scripts]
         replies = self.transport.run_all(
-            whole, logged="\n".join(scripts), session=session or Session()
+            whole, logged="\n".join(scripts), session=session or ShellSession()
         )
         if replies[-1].code:
             raise self.no_answer(replies[-1])
         return replies
 
-    def survey(self, *scripts: str, session: Session | None = None) -> list[str]:
+    def survey(self, *scripts: str, session: ShellSession | None = None) -> list[str]:
         """As `ask`, for what a site may deny its users. Gives each output, which is then empty."""
         tolerant = (f"(\n{script}\n) || echo {_DENIED} >&2" for script in scripts)
         replies = self.ask(*tolerant, session=session)
@@ -199,18 +199,18 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         where = self.transport.place
         return Unreachable(f"{self.title} on {where} didn't answer: {reply.complaint}", fix=fix)
 
-    def session_of(self, submission: Submission) -> Session:
+    def session_of(self, submission: Submission) -> ShellSession:
         """The submit command's session: where a job inherits from it, that of round 1's user."""
         if not (self.carries_environment or submission.run.job.is_written("environment")):
-            return Session()
+            return ShellSession()
         if submission.run.round == 1 or not self.shares_files:
-            return Session(logs_in=True)
+            return ShellSession(logs_in=True)
         try:
             first = submission.folder.environment()
         except FileNotFoundError:  # a job of an earlier release
-            return Session(logs_in=True)
+            return ShellSession(logs_in=True)
         today = {k: v for k, v in os.environb.items() if _CREDENTIALS.fullmatch(k)}
-        return Session(first | today, logs_in=True)
+        return ShellSession(first | today, logs_in=True)
 
     def run_of(self, job: StoredJob) -> Run:
         key = job.token, job.round
