@@ -191,3 +191,14 @@ def test_over_ssh_the_requests_go_as_written_too(user):
         job = user.submit("--on", "far", "job.sub", cwd=folder)
         assert requests(user.status(job)["native_id"]) == requests(theirs) != "", name
         condor(user, "rm", theirs)
+
+
+def test_under_the_launcher_kill_sig_reaches_the_program_and_an_evicted_job_runs_again(user):
+    script = "#!/bin/sh\n[ ! -e saved ] || exit 0\ntrap 'echo told; : >saved; exit 7' USR2\n"
+    user.write("work.sh", f"{script}echo ready; sleep 600 & wait\n", 0o755)
+    user.write("job.sub", "executable = work.sh\nkill_sig = SIGUSR2\noutput = out\nqueue\n")
+    job = user.submit("job.sub", "--output", "saved")
+    user.until_output(job, "ready")
+    condor(user, "vacate_job", user.status(job)["native_id"])
+    user.gpulane("wait", job)
+    assert user.gpulane("logs", job).stdout == "ready\ntold\n"

@@ -3,13 +3,13 @@
 # idle process beside the script, the witness, shows which it was.
 
 _gl_listen() {
-    for _gl_caught in HUP INT TERM; do
-        # shellcheck disable=SC2064
-        trap "_gl_interrupted=1; _gl_stop $_gl_caught" "$_gl_caught"
-    done
     for _gl_caught in $_gl_messages; do
         # shellcheck disable=SC2064
         trap "_gl_interrupted=1; _gl_pass_on $_gl_caught" "$_gl_caught"
+    done 2>/dev/null
+    for _gl_caught in HUP INT TERM ${gpulane_stop_signals-}; do
+        # shellcheck disable=SC2064
+        trap "_gl_interrupted=1; _gl_stop $_gl_caught" "$_gl_caught"
     done 2>/dev/null
 }
 

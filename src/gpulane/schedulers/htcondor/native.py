@@ -59,6 +59,13 @@ def variables(given: Iterable[tuple[str, str]]) -> tuple[str, ...]:
     return tuple(re.findall(r'(?:^|[\s";])([A-Za-z_]\w*)=', values, re.ASCII))
 
 
+def stop_signals(given: Iterable[tuple[str, str]]) -> list[str]:
+    """The signals by which these commands have HTCondor stop a job, as sh's `trap` names them."""
+    values = (value for name, value in given if name.lower().endswith("kill_sig"))
+    found = (re.fullmatch(r"(?:SIG)?([A-Z0-9]+)", value.upper()) for value in values)
+    return [each[1] for each in found if each and each[1] not in ("KILL", "9")]
+
+
 def is_reserved(name: str) -> bool:
     """Whether gpulane's own submit file needs this command for itself."""
     return name in _OF_THE_LOG or any(name in names.split() for names in _TAKEN.values())

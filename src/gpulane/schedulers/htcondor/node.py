@@ -54,6 +54,7 @@ def launch_script(
             "grace_s": job.grace_s or None,
             "name_pattern": name_pattern(models) if models else None,
             "is_streamed": request.is_streamed(job, config),
+            "stop_signals": " ".join(native.stop_signals(commands)),
             "needs_driver": needs_driver,
             "sent_image": sent_image,
             "has_own_transfers": has_own_transfers,

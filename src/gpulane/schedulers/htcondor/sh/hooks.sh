@@ -10,7 +10,7 @@ before_unit() {
     export PATH HOME="${HOME:-$PWD}"
     mkdir -p "$gpulane_folder/tasks"
     if [ -z "$gpulane_is_interactive" ]; then
-        gpulane_restarts=$2
+        gpulane_restarts=$2 gpulane_stop_signals=$_hook_stop_signals
         keep_tails
         set_time_to_stop "${3-}"
         take_up_earlier_starts || exit 125
