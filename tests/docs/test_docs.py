@@ -16,6 +16,7 @@ from gpulane.job.keys import KEYS
 from gpulane.schedulers.registry import names_with_targets, supports_of
 from gpulane.store.stored import TargetEntry
 from gpulane.targets.support import FEATURES
+from testbed import pools
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -104,3 +105,9 @@ def test_excerpts_are_as_in_their_files():
     excerpts = [found for page in PAGES for found in pattern.findall(page.read_text())]
     assert excerpts
     assert [text for name, text in excerpts if text not in (ROOT / name).read_text()] == []
+
+
+def test_the_testbed_s_page_lists_every_site():
+    page = (ROOT / "docs/testbed.md").read_text()
+    sites = [(name, site) for name in pools.names() for site in pools.find(name).sites]
+    assert [each for each in sites if not re.search("`{}`.*`{}`".format(*each), page)] == []
