@@ -42,6 +42,9 @@ from gpulane.store.folder import JobFolder
 from gpulane.transport.log import for_log
 
 _LOG = logging.getLogger(__name__)
+# The seconds for a file Pod to start, and for a node to open to it. A job without files can do
+# without that Pod.
+_PATIENCE_WITH_FILES, _PATIENCE_WITHOUT_FILES = (START_PATIENCE_S, 1800), (120, 15)
 _OBJECTS, _STATE = "depot.json", "depot-state.json"
 _HOPELESS_S = 60  # for this long after a failed start, a dead file Pod is not waited for
 _CHUNK_BYTES = 1 << 18
@@ -235,8 +238,9 @@ class Depot:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
 
-    def open(self, objects: Sequence[Manifest], patience_s: float, *, may_stay: bool) -> None:
+    def open(self, objects: Sequence[Manifest], *, may_stay: bool) -> None:
         """Make it ready for this round's tasks, in a file Pod that is started if need be."""
+        patience = _PATIENCE_WITH_FILES if self.run.job.self_contained else _PATIENCE_WITHOUT_FILES
         key, token = self.state.key or os.urandom(16).hex(), self.run.token
         had_files = self.exists()
         if not had_files:
@@ -248,7 +252,7 @@ class Depot:
         )
         for is_last in (False, True):  # An idle Pod may be just ending.
             self.pod.hold(token)
-            running = self.pod.start(self._notify, patience_s)
+            running = self.pod.start(self._notify, *patience)
             said = bytearray()
             try:
                 complaint = self.run_script(_MOVE_IN, said.extend, key)

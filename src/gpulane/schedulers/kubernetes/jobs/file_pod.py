@@ -27,8 +27,6 @@ from gpulane.schedulers.kubernetes.watch import ChangeSignal, watching
 PORT, CONTAINER = 7077, "files"
 CLAIMS = "persistentvolumeclaims"
 START_PATIENCE_S = 300
-_NODE_PATIENCE_S = 1800  # for a node to come back or be added, where the job can't do without
-_BRIEF_NODE_PATIENCE_S = 15
 _IDLE_S = 120  # spares the next job or command the wait for a Pod and a volume
 _REMOVAL_PATIENCE_S, _QUOTA_PATIENCE_S = 30, 15
 _USUAL_START_S = 5
@@ -116,6 +114,12 @@ def _lacks_a_node(pod: Manifest, found: trouble.Trouble) -> bool:
     return bool(is_unplaced) and "volume" not in found.cause.lower()
 
 
+def _is_room_coming(pod: Manifest, found: trouble.Trouble) -> bool:
+    """Whether the nodes are only busy, or an autoscaler is adding one."""
+    is_busy = "No preemption victims" in str(trouble.condition(pod, "PodScheduled", "False"))
+    return is_busy or found.code == ReasonCode.STARTING
+
+
 class DeadFilePod(Unreachable):
     """A file Pod can't start until its dead predecessor is deleted, which the caller forbade."""
 
@@ -199,17 +203,25 @@ class FilePod:
             self._cluster.delete_as_seen(path, pod, gracePeriodSeconds=grace_s)
 
     def start(
-        self, notify: Callable[[str], None], patience_s: float = START_PATIENCE_S
+        self,
+        notify: Callable[[str], None],
+        patience_s: float = START_PATIENCE_S,
+        node_patience_s: float | None = None,
     ) -> Manifest:
-        """Create the Pod unless it runs, and give it once it does. Raises Refused if it won't."""
+        """Create the Pod unless it runs, and give it once it does. Raises Refused if it won't.
+
+        `node_patience_s` counts instead of `patience_s` while no node is open to the Pod.
+        """
         if (pod := self.find()) and is_running(pod):
             return pod
         for manifest in self._objects:
             if _RESOURCES[manifest["kind"]] != CLAIMS:
                 self._create(manifest)
+        if node_patience_s is None:
+            node_patience_s = patience_s
         began, told, is_unplaced = time.monotonic(), None, False
         deadline = began + patience_s
-        for pods in self._sightings("pods", _NODE_PATIENCE_S + patience_s):
+        for pods in self._sightings("pods", node_patience_s + patience_s):
             if not pods or has_ended(pods[0]):
                 break
             if is_running(pods[0]):
@@ -222,11 +234,10 @@ class FilePod:
             if found and found.cause != told and now - began > _USUAL_START_S:
                 told = found.cause
                 notify(f"the job's file Pod waits: {told}")
-            is_scaling = bool(found and found.code == ReasonCode.STARTING)
-            if is_unplaced and patience_s >= START_PATIENCE_S:
-                deadline = now + patience_s
-            is_in_vain = is_unplaced and not is_scaling and patience_s < START_PATIENCE_S
-            if now > (began + _BRIEF_NODE_PATIENCE_S if is_in_vain else deadline):
+            if is_unplaced and node_patience_s > patience_s:
+                deadline = now + patience_s  # It is yet to start once it has a node.
+            is_shut_out = is_unplaced and not (found and _is_room_coming(pods[0], found))
+            if now > (began + node_patience_s if is_shut_out else deadline):
                 break
         problem = (
             f"the Pod that holds the job's files doesn't start: {told or 'no reason is given'}"

@@ -27,7 +27,7 @@ from gpulane.schedulers.kubernetes.jobs import (
     steering,
 )
 from gpulane.schedulers.kubernetes.jobs.depot import Depot
-from gpulane.schedulers.kubernetes.jobs.file_pod import START_PATIENCE_S, NoNode
+from gpulane.schedulers.kubernetes.jobs.file_pod import NoNode
 from gpulane.schedulers.kubernetes.jobs.file_pod_choice import FilePodChoice, NoFilePod
 from gpulane.schedulers.kubernetes.jobs.job_manifest import has_launcher
 from gpulane.schedulers.kubernetes.jobs.steering import Steering
@@ -39,7 +39,6 @@ from gpulane.targets.contract import Receipt, Request, Submission
 _SECRET_BYTES = 1_000_000  # of the 1 MiB that a Secret holds
 _HANDLE = "cluster.json"
 _TEMPLATES = "resourceclaimtemplates"
-_PATIENCE_WITHOUT_FILES_S = 120  # such a job can do without a file Pod
 _OWN_COMMAND = (
     "the image runs its own command, with no launcher: what it writes outside its mounts goes with "
     "its Pod, as does a log that gpulane hasn't read by then. Its errors are part of its output, "
@@ -323,10 +322,9 @@ def _open_depot(depot: Depot, choice: FilePodChoice, are_inputs_in_secret: bool)
         disks.settle(depot, 0, may_stay=False)
     wanted = {"inputs": run.has_inputs and not are_inputs_in_secret, "data": run.has_data}
     archives = {name: folder.file(f"{name}.tar") for name in wanted if wanted[name]}
-    patience_s = START_PATIENCE_S if run.job.self_contained else _PATIENCE_WITHOUT_FILES_S
     with depot.alone():
         try:
-            depot.open(choice.objects, patience_s, may_stay=choice.may_stay)
+            depot.open(choice.objects, may_stay=choice.may_stay)
         except Refused as error:
             is_claims_fault = not isinstance(error, NoNode)
             raise NoFilePod(error.message, error.fix, may_be_the_claim=is_claims_fault) from error
