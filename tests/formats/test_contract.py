@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from gpulane.client.formats import format_named, installed_formats
 from gpulane.config.text import decode
 from gpulane.formats import batch_script, conversion, script
-from gpulane.formats.adaptation import TargetTraits, for_target
 from gpulane.formats.contract import Format, NamedFormat
 from gpulane.formats.detection import read_any
+from gpulane.formats.for_target import TargetTraits, for_target
 from gpulane.formats.surroundings import HOSTS, Surroundings
 from tests.formats.reading import read, refusal, sbatch, warned
 

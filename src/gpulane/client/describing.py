@@ -67,7 +67,7 @@ def adapted(
     if described.terms is None:
         return described
     from gpulane.client.formats import format_of
-    from gpulane.formats.adaptation import TargetTraits, for_target
+    from gpulane.formats.for_target import TargetTraits, for_target
     from gpulane.schedulers.registry import target_spec
 
     # Where a target needs a setting before it takes variables, none go to it unasked.

@@ -3,7 +3,7 @@
 Nothing here knows a scheduler by name: each one supplies a `contract.Format`.
 
     detection     finds a file's format, and reads it
-    adaptation    fits a native file's job to another scheduler, or to its own
+    adaptation    fits a native file's job to a target (for_target) or to a writer (for_writer)
     conversion    writes a job in any format
 
 The other modules are what formats build their readers and writers from.

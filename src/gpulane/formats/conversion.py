@@ -8,8 +8,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulane.errors import BadInput
-from gpulane.formats.adaptation import for_writer
 from gpulane.formats.contract import OWN_FORMAT, Format, NamedFormat
+from gpulane.formats.for_writer import for_writer
 from gpulane.formats.writer import Writing
 from gpulane.job.description import Description, checked
 from gpulane.job.directives import Streams
