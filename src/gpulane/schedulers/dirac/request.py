@@ -102,7 +102,7 @@ def jdl(run: Run, part: Part, settings: DiracSettings) -> str:
 
 def _needs(run: Run, settings: DiracSettings, native: dict[str, str]) -> Iterator[str]:
     job, tags = run.job, list(settings.tags)
-    if job.gpus.count and job.hand_over:
+    if job.gpus_to_ask_for:
         tags = [*settings.tag_map.tags(job.gpus), *tags]
         if not GPU_TAG.search(native.get("Tags", "") + native.get("Tag", "")):
             tags.insert(0, settings.gpu_tag)
