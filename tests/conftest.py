@@ -34,7 +34,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if pool := _pool_of(item):
             item.add_marker(pytest.mark.testbed)
-            item.add_marker(pytest.mark.xdist_group(re.sub(r"\W+", "-", pool)))
+            # On one worker, the plain Kubernetes pool's tests would outlast all the others.
+            half = "+own" if pool == "kubernetes" == item.path.parent.name else ""
+            item.add_marker(pytest.mark.xdist_group(re.sub(r"\W+", "-", pool + half)))
 
 
 @pytest.fixture(scope="session", autouse=True)
