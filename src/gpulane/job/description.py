@@ -115,7 +115,7 @@ def checked(described: Description, *, needs_command: bool = True) -> Descriptio
         raise described.error(
             "gpus.share", "a task that shares a card must declare its memory", "Add --gpu-memory."
         )
-    if not job.gpus.count and job.gpus != GpuRequest(count=0):
+    if not job.gpus.count and job.gpus.has_terms:
         described = replace(described, job=replace(job, gpus=GpuRequest(count=0)))
         described = described.warn("the job asks for no GPU, so its other GPU terms don't apply")
     return described.warn(*_placeholder_warnings(job))

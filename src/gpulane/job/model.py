@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from collections.abc import Mapping
 
@@ -41,6 +42,11 @@ class AsWritten(Struct, frozen=True, kw_only=True, omit_defaults=True):
     max_parallel: int | None = None  # as the array's directive has it
     submit_folder: str | None = None  # where the submit command runs, if that is on this host
     output_folders: tuple[str, ...] = ()  # to make beforehand; relative ones lie in `workdir`
+
+    def is_submitted_from(self, folder: str) -> bool:
+        """Whether the submit command runs in this folder of this host."""
+        start = self.submit_folder
+        return start is not None and os.path.realpath(start) == os.path.realpath(folder)
 
 
 class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -89,6 +95,11 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def is_written(self, key: str) -> bool:
         """Whether a native file's own directive asks for this key, on the file's own scheduler."""
         return self.as_written is not None and key in self.as_written.keys
+
+    @property
+    def written_time_s(self) -> int | None:
+        """The time limit that a native file has left to its own scheduler."""
+        return self.as_written.time_s if self.as_written else None
 
     @property
     def gpus_to_ask_for(self) -> int:

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 from shlex import join, quote
 
 from gpulane.errors import Refused
-from gpulane.job.model import Job
 from gpulane.launch.site import Run
 from gpulane.schedulers.gridengine import queue
 from gpulane.schedulers.gridengine.format import write
@@ -51,7 +49,7 @@ def batch_script(run: Run, options: list[list[str]], place: Place) -> str:
 
     It reads the same in sh and csh, since a native script's own shell runs it.
     """
-    folder = place.folder
+    folder, written = place.folder, run.job.as_written
     if found := re.search(r"\$(HOME|USER|JOB_ID|JOB_NAME|HOSTNAME|TASK_ID)", folder):
         raise Refused(
             f"Grid Engine would expand {found[0]} in the job's folder {folder}",
@@ -60,9 +58,11 @@ def batch_script(run: Run, options: list[list[str]], place: Place) -> str:
     tracking = [["-ac", tag(run)]]
     if not run.job.is_written("streams"):
         tracking += [["-cwd"], ["-o", LOG], ["-j", "y"]]
-    elif not run.job.is_written("workdir") and _has_other_workdir(run.job):
+    elif not run.job.is_written("workdir") and not (
+        written and written.is_submitted_from(run.job.workdir)
+    ):
         tracking.append(["-wd", place.workdir or run.job.workdir])
-    if not run.job.as_written:
+    if not written:
         tracking.append(["-S", "/bin/sh"])
     return "\n".join(
         [
@@ -71,12 +71,6 @@ def batch_script(run: Run, options: list[list[str]], place: Place) -> str:
             write.without_directives(f'exec /bin/sh {quote(folder)}/launch.sh "$1"\n'),
         ]
     )
-
-
-def _has_other_workdir(job: Job) -> bool:
-    """Whether a flag has given a native script a folder other than its submit folder."""
-    start = job.as_written.submit_folder if job.as_written else None
-    return not start or os.path.realpath(start) != os.path.realpath(job.workdir)
 
 
 def submit_command(run: Run, native: Native, array: Array) -> Command:

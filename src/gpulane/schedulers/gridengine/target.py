@@ -10,11 +10,11 @@ from shlex import quote
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
-from gpulane.formats.contract import ArraySyntax
 from gpulane.gpu.card import Host
 from gpulane.job.model import Job
 from gpulane.launch.site import Run
 from gpulane.schedulers.gridengine import assignment, cluster, placement, queue, request, stopping
+from gpulane.schedulers.gridengine.format import ARRAY
 from gpulane.schedulers.gridengine.handle import GridEngineExtra, GridEngineHandle
 from gpulane.schedulers.gridengine.native import Native
 from gpulane.schedulers.gridengine.node import launch_site
@@ -49,7 +49,7 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
     preamble = f"{_SCRUB}\nexport SGE_SINGLE_LINE=1 LC_ALL=C"
     submit_preamble = _SCRUB
     script_suffix = "qsub"
-    array_syntax = ArraySyntax("SGE_TASK_ID", lowest=1)
+    array_syntax = ARRAY
     release = ("qrls",)
 
     def hosts(self) -> list[Host]:
@@ -65,7 +65,9 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
         cap = re.search(r"^max_aj_tasks +(\d+)", config, re.MULTILINE)
         return ArrayPlan(
             handle=GridEngineHandle(
-                extra=GridEngineExtra(request.tag(run), chosen.wall_time_s or _own_time_s(run.job)),
+                extra=GridEngineExtra(
+                    request.tag(run), chosen.wall_time_s or run.job.written_time_s
+                ),
                 is_judged=bool(found.instances) and not (run.job.as_written or chosen.is_site_word),
             ),
             site=launch_site(
@@ -205,10 +207,6 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
             [able] = self.ask(f"qselect -l {quote(found.gpu.name)}=1 || :")
             found = found.with_gpus_only_in(able.text.split()) if able.output else found
         return found, others
-
-
-def _own_time_s(job: Job) -> int | None:
-    return job.as_written.time_s if job.as_written else None
 
 
 def _parse_pes(output: str) -> dict[str, list[str]]:

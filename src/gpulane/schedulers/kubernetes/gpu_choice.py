@@ -67,7 +67,7 @@ class _Chooser:
         self._job, self._request, self._survey, self._given = job, job.gpus, survey, given
         self._may_grow = force or survey.may_grow
         self._words = {model.lower() for model in job.gpus.models}
-        self._is_any_card = job.gpus == GpuRequest(count=job.gpus.count)
+        self._is_any_card = not job.gpus.has_terms
         self._offers = [
             offer
             for offer in survey.offers

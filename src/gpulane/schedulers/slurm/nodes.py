@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpulane.gpu.card import Gpu, Host
 from gpulane.gpu.catalogue import from_label, identify
 from gpulane.gpu.names import parse
+from gpulane.schedulers.slurm.format.options import NAMED_FOR_GPUS
 from gpulane.targets.batch.cards import UNNAMED
 from gpulane.targets.capacity import with_state
 from gpulane.targets.settings import CardNames
@@ -20,7 +21,6 @@ _FIELDS = "NodeList Partition Available Time StateLong CPUs Memory Gres GresUsed
 QUERY = "sinfo --noheader --Node --Format='" + ",".join(f"{f}:|" for f in _FIELDS.split()) + "'"
 WITH_HIDDEN = f"{QUERY} --all"
 POLICIES = "scontrol --oneliner show partition"
-_FOR_GPUS = re.compile(r"(?<!no)(?<!non)(?<!no[-_])gpu", re.IGNORECASE)
 _OUT_OF_SERVICE = re.compile(r"down|drain|fail|inval|maint|future|unknown|\*$")
 
 
@@ -88,7 +88,7 @@ def with_likely_gpus(
     def hinted(node: PartitionNode) -> str | None:
         words = (*node.features, node.partition)
         named = next((word for word in words if identify(word)), None)
-        return named or (UNNAMED if any(map(_FOR_GPUS.search, words)) else None)
+        return named or (UNNAMED if any(map(NAMED_FOR_GPUS.search, words)) else None)
 
     evidence = next((find for find in (told, hinted) if any(map(find, nodes))), lambda _: UNNAMED)
     labels = {node.host.host: label for node in nodes if (label := evidence(node))}

@@ -206,7 +206,7 @@ def overrides(job: Job, options: Options, native: Options, place: Place) -> Opti
     if not job.name and "job-name" not in flagged:
         added.pop("job-name", None)
     workdir, start = place.workdir or job.workdir, job.as_written.submit_folder
-    is_elsewhere = start and posixpath.realpath(start) != posixpath.realpath(workdir)
+    is_elsewhere = start and not job.as_written.is_submitted_from(workdir)
     if is_elsewhere and not job.is_written("workdir"):
         added["chdir"] = workdir
     return added | _folder_mount(job, native, place)

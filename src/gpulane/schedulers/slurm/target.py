@@ -11,12 +11,12 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulane.errors import Refused, Unreachable
-from gpulane.formats.contract import ArraySyntax
 from gpulane.gpu.card import Host
 from gpulane.job.model import Job
 from gpulane.launch.site import Run
 from gpulane.schedulers.slurm import environment, limits, nodes, placement, queue, request, trial
 from gpulane.schedulers.slurm.environment import on_clusters
+from gpulane.schedulers.slurm.format import ARRAY
 from gpulane.schedulers.slurm.handle import SlurmHandle
 from gpulane.schedulers.slurm.node import launch_site
 from gpulane.schedulers.slurm.placement import ANY_PARTITION, SlurmPlacement
@@ -70,7 +70,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
     submit_preamble = environment.SUBMIT_PREAMBLE
     carries_environment = True
     script_suffix = "sbatch"
-    array_syntax = ArraySyntax("SLURM_ARRAY_TASK_ID", takes_lists=True)
+    array_syntax = ARRAY
     release = ("scontrol", "release")
 
     def hosts(self) -> list[Host]:

@@ -184,8 +184,7 @@ class Merge:
         ending = self._known_ending(unit, attempts, state)
         if not ending and is_overdue:
             phase, said = (state.phase, state.reason) if state else (None, None)
-            job = self._run.job
-            time_s = job.time_s or (job.as_written.time_s if job.as_written else None)
+            time_s = self._run.job.time_s or self._run.job.written_time_s
             ending = unexplained_ending(attempts, time_s, phase, said)
         if ending:
             self._settle(unit, attempts, ending)

@@ -1,6 +1,7 @@
-# Submits a round's parts in the job's folder. The caller sets _gpulane_receipt and _gpulane_busy, which name
-# files, _gpulane_stall, and _gpulane_from, where the submit command runs. It defines `only_id`, which filters
-# that command's output. The command passes on its environment, so these names can't be a user's.
+# Submits a round's parts in the job's folder. The caller sets _gpulane_receipt and _gpulane_busy,
+# which name files, _gpulane_stall, and _gpulane_from, where the submit command runs. It defines
+# `only_id`, which filters that command's output. The command passes on its environment, so these
+# names can't be a user's.
 # shellcheck disable=SC2154
 
 finish() {

@@ -32,6 +32,7 @@ def _write(writing: Writing) -> str:
     return write(writing)
 
 
+ARRAY = ArraySyntax("SGE_TASK_ID", lowest=1)
 FORMAT = Format(
     marker="#$",
     directive=r"#\$[ \t]*-",
@@ -39,6 +40,6 @@ FORMAT = Format(
     surroundings=_surroundings,
     write=_write,
     merge_native=lambda lines: sorted(lines, key=lambda line: line != "-clear"),
-    array=ArraySyntax("SGE_TASK_ID", lowest=1),
+    array=ARRAY,
     own_variables=("SGE_", "JOB_ID", "JOB_NAME", "JOB_SCRIPT", "NSLOTS", "NHOSTS", "PE_HOSTFILE"),
 )

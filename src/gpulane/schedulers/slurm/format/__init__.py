@@ -57,6 +57,7 @@ def _rank_lines(ranks: int, cpus: int) -> list[str]:
     return [f"--ntasks-per-node={ranks}", f"--cpus-per-task={cpus}"]
 
 
+ARRAY = ArraySyntax("SLURM_ARRAY_TASK_ID", takes_lists=True)
 FORMAT = Format(
     marker="#SBATCH",
     directive="#SBATCH",
@@ -64,7 +65,7 @@ FORMAT = Format(
     read=_read,
     surroundings=_surroundings,
     write=_write,
-    array=ArraySyntax("SLURM_ARRAY_TASK_ID", takes_lists=True),
+    array=ARRAY,
     list_hosts="scontrol show hostnames",
     rank_lines=_rank_lines,
     merge_native=_merge_native,

@@ -43,6 +43,8 @@ _VALUED = word_list(
     thread-spec threads-per-core time-min tmp tres-bind tres-per-task uid wait-all-nodes wckey
     wrap"""
 ) + tuple(name for name in LONG_NAMES.values() if name not in _SWITCHES)
+# For the name of a partition, a feature or a resource.
+NAMED_FOR_GPUS = re.compile(r"(?<!no)(?<!non)(?<!no[-_])gpu", re.IGNORECASE)
 _OLD_NAMES = {"tasks-per-node": "ntasks-per-node", "workdir": "chdir", "tasks": "ntasks"}
 _MOST_WORDS = 1000
 _FOREIGN_REACH = 100  # sbatch looks for #PBS and #BSUB until it has passed this many other lines

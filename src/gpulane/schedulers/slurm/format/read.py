@@ -16,14 +16,18 @@ from gpulane.job.directives import Streams
 from gpulane.job.keys import is_settable
 from gpulane.job.model import Mount
 from gpulane.launch.shell import script_beside
-from gpulane.schedulers.slurm.format.options import OptionsLeft, SbatchOption, read_options
+from gpulane.schedulers.slurm.format.options import (
+    NAMED_FOR_GPUS,
+    OptionsLeft,
+    SbatchOption,
+    read_options,
+)
 from gpulane.schedulers.slurm.format.resources import keys_of, read_resources
 
 _TIME = re.compile(r"(?:([0-9]{1,9})-)?([0-9]{1,9})(?::([0-9]{1,9}))?(?::([0-9]{1,9}))?")
 _FILE_SYMBOL = re.compile(r"%([0-9]{0,2})([%AaJjNnstux])")
 _FILE_VARIABLES = {"A": "SLURM_ARRAY_JOB_ID", "a": "SLURM_ARRAY_TASK_ID", "j": "SLURM_JOB_ID"}
 _AMOUNT = re.compile(r"gres$|gpus|nodes$|ntasks|cpus|mem(?:$|-per)|time$|array")
-_GPU_HINT = re.compile(r"(?<!no)(?<!non)(?<!no[-_])gpu", re.IGNORECASE)
 _ADDED_UP = ("mail-type", "container-mounts")
 _ABOUT_SBATCH_ITSELF = ("parsable", "quiet", "verbose", "wait", "test-only")
 
@@ -103,7 +107,7 @@ def parse_time(value: Value) -> int | None:
 def _warn_of_gpu_hint(reading: Reading, placement: list[SbatchOption]) -> None:
     """Warn of the first option that is named for GPUs, in a file that asks for none."""
     for option in placement:
-        if _GPU_HINT.search(option.value or ""):
+        if NAMED_FOR_GPUS.search(option.value or ""):
             reading.warn_away(option.where, f"{brief(option.text)} {HINTS_AT_A_GPU}")
             return
 
