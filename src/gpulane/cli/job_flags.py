@@ -34,7 +34,7 @@ _SINGLE = {
     "--workdir": ("workdir", "FOLDER"),
     "--array": ("array", "N"),
     "--max-parallel": ("max_parallel", "N"),
-    "--pack": ("pack", "N"),
+    "--pack": ("pack", "N|auto"),
     "--retries": ("retries", "N"),
     "--resume": ("resume", "N"),
     "--nodes": ("nodes", "N"),

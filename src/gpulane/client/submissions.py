@@ -136,10 +136,11 @@ def prepare(
         snapshot = _snapshot(context, described, chain, python)
         warnings += snapshot.warnings
     ids = [context.store.find(other).id for other in given.job.after]
+    job = described.job
     return Prepared(
         target=target,
         origin=Origin.of(given, defaults, ids) if takes_defaults else None,
-        job=described.job,
+        job=target.packed(job, job.tasks) if job.auto_pack else job,
         after=after,
         chain=chain,
         snapshot=snapshot,
@@ -248,6 +249,8 @@ def retry(
         if keys:
             job, origin = again.with_resources(context, stored, run.job, keys)
             run = replace(run, job=job)
+        if run.job.auto_pack:
+            run = replace(run, job=target.packed(run.job, run.count))
         scripts = script_hashes(run.job) if run.scripts else {}
         submission = replace(submission, run=replace(run, scripts=scripts))
         request = target.plan(submission)

@@ -25,7 +25,7 @@ RETRY_KEYS = (
     *(*GPU_KEYS, "cpus", "memory", "disk", "nodes", "hosts", "native", "max_parallel"),
     *("time", "grace", "signal", "resume", "retries"),
 )
-FILE_VERSION = 3
+FILE_VERSION = 4
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
 _OWNED_VARIABLES = ("CUDA_VISIBLE_DEVICES", "NVIDIA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")
@@ -216,6 +216,14 @@ def _variable(name: str, place: Value) -> str:
     if not is_settable(name):
         raise place.error(f"gpulane sets {name} for each task", "Remove it from the job.")
     return name
+
+
+def _pack(value: Value) -> Fields:
+    if value.text().strip().lower() == "auto":
+        return {"pack": limits.TASKS, "auto_pack": True}
+    if value.text().strip().isalpha():
+        raise value.error(f"'{value.data}' is not a pack", "Give a number of tasks, or auto.")
+    return {"pack": _TASK_COUNT.read(value), "auto_pack": False, "workers": 0, "dealt": 0}
 
 
 def _passed_variable(value: Value) -> str:
@@ -410,7 +418,10 @@ KEYS = {
     ),
     "sweep": Key(Kind(_sweep, _SWEEP), "A task per combination of values, or per row of a list"),
     "max_parallel": _field("max_parallel", _TASK_COUNT, "The most tasks that run at once"),
-    "pack": _field("pack", _TASK_COUNT, "Tasks that run in turn inside one scheduler job"),
+    "pack": Key(
+        Kind(_pack, {"anyOf": [_TASK_COUNT.schema, {"const": "auto"}]}),
+        "Tasks that run in turn inside one scheduler job, or auto for workers",
+    ),
     "retries": _field(
         "retries", whole(0, limits.RETRIES), "How often a failed task is tried again"
     ),

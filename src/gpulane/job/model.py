@@ -96,6 +96,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     commands: tuple[str, ...] = ()  # a task per line of shell text
     max_parallel: int | None = None
     pack: int = 1
+    auto_pack: bool = False  # its target settles `pack`, `workers` and `dealt` for each round
     retries: int = 0
     resume: int = 0  # further allocations for a task that reaches `time_s`
     ports: tuple[int, ...] = ()  # those of the task that `run` forwards
@@ -108,6 +109,9 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     hand_over: bool = True  # off, a task sees the GPUs just as the scheduler left them
     moves_inputs: bool = False  # its setup moves inputs, which doesn't make them the task's own
     as_written: AsWritten | None = None
+    # Nor these, of which `auto_pack` leads to one.
+    workers: int = 0  # so many allocations at a time claim tasks, and each has the time for `pack`
+    dealt: int = 0  # the tasks are dealt to packs of this size, rather than cut into runs
 
     def is_written(self, key: str) -> bool:
         """Whether a native file's own directive asks for this key, on the file's own scheduler."""
@@ -125,8 +129,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def outlasts_allocations(self) -> bool:
-        """Whether a task may need more time than one allocation has."""
-        return bool(self.time_s and (self.retries or self.resume))
+        """Whether a task, or a worker, may need more time than one allocation has."""
+        return bool(self.workers or (self.time_s and (self.retries or self.resume)))
 
     @property
     def gpus_to_ask_for(self) -> int:

@@ -44,7 +44,7 @@ def entries(job: Job) -> dict[str, Any]:
         "array": job.array,
         "sweep": job.sweep or job.rows,
         "max_parallel": job.max_parallel,
-        "pack": job.pack > 1 and job.pack,
+        "pack": "auto" if job.auto_pack else job.pack > 1 and job.pack,
         "retries": job.retries,
         "resume": job.resume,
         "ports": job.ports,

@@ -86,11 +86,12 @@ def settings(variables: Mapping[str, str]) -> Iterator[str]:
 
 def select_lines(run: Run, table: Sequence[str], *, may_seek: bool) -> Iterator[str]:
     """The body of `_gl_select POSITION`, which sets the task, its attempt and its values."""
-    yield "gpulane_task=$1 gpulane_attempt=1"
+    place = deal.shell_word() if (deal := run.deal) else "$1"
+    yield f"gpulane_task={place} gpulane_attempt=1"
     first = 0
     for task, attempt, count, step in _few_spans(run):
-        index = f"$(({task} + ($1 - {first}) * {step}))"
-        yield f'[ "$1" -lt {first} ] || gpulane_task={index} gpulane_attempt={attempt}'
+        index = f"$(({task} + ({place} - {first}) * {step}))"
+        yield f'[ "{place}" -lt {first} ] || gpulane_task={index} gpulane_attempt={attempt}'
         first += count
     if may_seek and len(table) > 1:
         yield from _seeking(table)

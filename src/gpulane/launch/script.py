@@ -78,6 +78,8 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
     else:
         yield from ("begin", "to_stream" if site.streams else "to_files", "record", "unit")
         yield "sampler"
+        if run.job.workers:
+            yield "workers"
         if site.after:
             yield "after"
         if site.requeues:
@@ -91,7 +93,7 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
     if run.job.command_nodes > 1:
         yield "nodes"
     yield from image.launcher_parts(run.job, site.runtimes) if run.job.image else ["bare"]
-    if run.job.time_s and not run.interactive:
+    if _has_clock(run):
         yield "limit"
     if _finds_gpus(run.job, site):
         yield from ("cards", "gpus" if _hands_over(run.job, site) else "given_gpus")
@@ -108,6 +110,11 @@ def _starting(run: Run) -> Iterator[str]:
     if run.job.is_written("streams") and not run.interactive:
         yield "exec <&7 5<&- 6<&- 7<&-"
     yield command.command_line(run)
+
+
+def _has_clock(run: Run) -> bool:
+    """Whether the launcher ends a command that is out of time."""
+    return bool(run.job.time_s or run.job.workers) and not run.interactive
 
 
 def _hands_over(job: Job, site: Site) -> bool:
@@ -136,7 +143,9 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
     if site.streams:
         yield assign(note_mark=marker(run.token)[1:].decode())
     if site.started_by == "scheduler" and not run.interactive:
-        yield assign(count=run.count, pack=job.pack, uuids="")
+        yield assign(count=run.count, pack=1 if job.workers else job.pack, uuids="")
+        if job.workers:
+            yield assign(units=run.units)
         yield assign(spreads=job.command_nodes > 1)
         # A native script that has ended runs again whenever its scheduler starts it again.
         yield assign(reruns=bool(job.as_written and job.as_written.script) and job.pack == 1)
@@ -146,6 +155,8 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
         )
         number = None if job.signal == "TERM" else SIGNALS[job.signal]
         yield assign(time=job.time_s, warning=job.signal, warning_number=number)
+    elif job.workers:  # the allocation's end is the only limit
+        yield assign(kill_after=KILL_DELAY_S, warning="TERM")
     if job.image:
         yield _container_settings(run.job, job.image, site)
         yield function("_gl_mounts", _mounts(run))
@@ -232,7 +243,7 @@ def _attempt_steps(run: Run, site: Site) -> Iterator[str]:
     if run.job.image:
         before.append("_gl_find_runtime")
         after.append("_gl_remove_container")
-    if run.job.time_s and not run.interactive:
+    if _has_clock(run):
         before.append("_gl_start_clock")
         after.append("_gl_stop_clock")
     if run.job.as_written and not run.interactive:

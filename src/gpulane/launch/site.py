@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpulane.job.model import Job
+from gpulane.launch.dealing import Deal
 from gpulane.launch.starts import Starts
 
 
@@ -43,7 +44,8 @@ class Run(Struct, frozen=True, kw_only=True):
     """A job as it is sent in one round. `retry` makes a further round with some of its tasks.
 
     A task's position is its place in this round. A unit is the tasks that one launcher runs in
-    turn: unit U has the `job.pack` positions from U * `job.pack`.
+    turn: unit U has the `job.pack` positions from U * `job.pack`. A unit of a job with
+    `workers` has no tasks of its own, and claims them as it goes.
     """
 
     id: str
@@ -67,7 +69,18 @@ class Run(Struct, frozen=True, kw_only=True):
 
     @property
     def units(self) -> int:
+        if workers := self.job.workers:  # with spares, which start when one ends or is requeued
+            return min(self.count, workers + max(workers, 2))
         return -(-self.count // self.job.pack)
+
+    @property
+    def deal(self) -> Deal | None:
+        return Deal(self.count, self.job.dealt) if self.job.dealt else None
+
+    @property
+    def least_time_s(self) -> int | None:
+        """The shortest allocation that will do, where a unit can get further ones."""
+        return self.job.time_s if self.job.workers else self.allocation_time_s
 
     @property
     def allocation_time_s(self) -> int | None:
@@ -82,16 +95,18 @@ class Run(Struct, frozen=True, kw_only=True):
 
     def start_at(self, position: int) -> tuple[int, int]:
         """The task at this position, and its first attempt in this round."""
-        return self.again[position] if self.again else (position, 1)
+        place = deal.place_at(position) if (deal := self.deal) else position
+        return self.again[place] if self.again else (place, 1)
 
     def position_of(self, task: int) -> int:
         """Where a task of this round stands in it."""
-        return bisect_left(self.again, (task, 0)) if self.again else task
+        place = bisect_left(self.again, (task, 0)) if self.again else task
+        return deal.position_of(place) if (deal := self.deal) and place < self.count else place
 
     def unit_of(self, task: int) -> int | None:
         """The unit that runs this task, or None if it is no part of this round."""
         position = self.position_of(task)
-        if self.again and (position == self.count or self.again[position][0] != task):
+        if self.again and (position == self.count or self.start_at(position)[0] != task):
             return None
         return position // self.job.pack
 

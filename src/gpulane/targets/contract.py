@@ -124,6 +124,10 @@ class Target(ABC, Generic[H, R]):
     def hosts(self) -> list[Host]:
         """The execute hosts with their GPUs, and who holds them."""
 
+    def packed(self, job: Job, tasks: int) -> Job:
+        """Settle `pack: auto` for a round of so many tasks, unless packs mean nothing here."""
+        return job
+
     @abstractmethod
     def plan(self, submission: Submission) -> R:
         """Build the request, or raise Refused. It may query the target but changes nothing."""

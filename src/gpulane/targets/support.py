@@ -30,6 +30,9 @@ CUDA_CHECKED_ON_NODE = Support(
     "approximate", "the scheduler doesn't know the drivers, so a task checks it on its node"
 )
 DISK_NOT_RESERVED = Support("approximate", "no space is set aside: a task uses what is free")
+SPREAD_EVENLY = Support(
+    "approximate", "its nodes share no files, so the tasks are spread evenly beforehand"
+)
 
 FEATURES: dict[str, Callable[[Job], object]] = {
     "gpus.count": lambda job: job.gpus.count > 1,
@@ -56,6 +59,7 @@ FEATURES: dict[str, Callable[[Job], object]] = {
     "array": lambda job: job.tasks > 1,
     "max_parallel": lambda job: job.max_parallel and job.max_parallel < job.tasks,
     "pack": lambda job: job.pack > 1,
+    "pack.auto": lambda job: job.auto_pack and job.tasks > 1,
     "retries": lambda job: job.retries,
     "resume": lambda job: job.resume,
     "after": lambda job: job.after,

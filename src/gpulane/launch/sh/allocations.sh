@@ -3,7 +3,7 @@
 # Whether a further attempt would get nearly all its time here. One that follows an early crash may
 # be a tenth short, and at most five minutes, which spares it the queue.
 _gl_has_room() {
-    [ -n "$gpulane_ends_at" ] || return 0
+    [ -n "$gpulane_ends_at" ] && [ -n "${_gl_time-}" ] || return 0
     _gl_slack=$((_gl_time / 10 < 300 ? _gl_time / 10 : 300))
     [ $((gpulane_ends_at - $(date +%s) + _gl_slack)) -ge "$_gl_time" ]
 }

@@ -15,6 +15,7 @@ archive_room() { :; }
 hand_in() { :; }
 new_allocation() { false; }
 after_task() { :; }
+dismiss_units() { :; }
 after_unit() { :; }
 on_exit() { :; }
 on_record() { :; }

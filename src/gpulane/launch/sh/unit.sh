@@ -62,6 +62,8 @@ _gl_judge() {
     _gl_sequel='' _gl_must_move=''
     if [ -n "$gpulane_timed_out" ] && [ "$_gl_resume" -gt 0 ]; then
         [ "$gpulane_resumes" -ge "$_gl_resume" ] || _gl_sequel=resume _gl_must_move=1
+    elif [ -n "$gpulane_timed_out" ] && [ -n "${_gl_may_be_cut-}" ]; then
+        _gl_sequel=resume _gl_must_move=1 # a worker's earlier tasks have had its time
     elif [ "$gpulane_code" -ne 0 ] && [ "$gpulane_failures" -lt "$_gl_retries" ]; then
         _gl_sequel=retry
         _gl_has_room || _gl_must_move=1
@@ -207,6 +209,7 @@ gpulane_task_at() (
     _gl_select "$1" && echo "$gpulane_task"
 )
 
+# Runs the unit's own tasks. workers.sh replaces it.
 _gl_run_unit() {
     _gl_unit_problem=$gpulane_problem _gl_now=$(date +%s)
     gpulane_position=$((gpulane_unit * _gl_pack))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpulane.schedulers.descriptor import Scheduler, TargetSpec
 from gpulane.schedulers.dirac.settings import DiracSettings
-from gpulane.targets.support import DISK_NOT_RESERVED, Support, honoured
+from gpulane.targets.support import DISK_NOT_RESERVED, SPREAD_EVENLY, Support, honoured
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
@@ -30,6 +30,7 @@ _SUPPORTS = {
     "disk": DISK_NOT_RESERVED,
     **honoured("discard", "mounts"),
     **honoured("array", "pack", "retries"),
+    "pack.auto": SPREAD_EVENLY,
     "gpus.count": _BY_TAG,
     "gpus.model": _BY_TAG,
     "gpus.memory": _BY_TAG,

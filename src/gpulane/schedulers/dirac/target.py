@@ -21,6 +21,7 @@ from gpulane.store.stored import StoredJob
 from gpulane.targets.batch.handle import Part, PartState
 from gpulane.targets.batch.target import BatchRequest, BatchTarget
 from gpulane.targets.contract import Receipt, SiteAdvice, Submission
+from gpulane.targets.packing import spread_evenly
 from gpulane.transport.shell import Reply
 
 _KILL_PATIENCE_S = 45  # a sandbox that takes longer is collected when it is asked for
@@ -54,6 +55,9 @@ class DiracTarget(BatchTarget[DiracHandle]):
         sites = _sites(reply.text)
         self.on_notice("DIRAC names its open sites, but not their workers or GPUs")
         return [Host(host=site) for site in sorted(sites) if site in (self.settings.site or sites)]
+
+    def packed(self, job: Job, tasks: int) -> Job:
+        return spread_evenly(job, tasks, list)  # DIRAC doesn't show its workers
 
     def grid(self) -> configuration.GridConfiguration:
         """The grid's sites and queues, as any user may read them."""

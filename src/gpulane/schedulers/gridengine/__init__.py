@@ -20,7 +20,7 @@ _SUPPORTS = {
     **honoured("cpus", "memory", "time", "grace", "signal", "resume", "image", "runtime"),
     "disk": DISK_NOT_RESERVED,
     **honoured("inputs", "data", "outputs", "discard", "mounts", "pass_env", "python"),
-    **honoured("array", "max_parallel", "pack", "retries", "after", "hosts", "shell"),
+    **honoured("array", "max_parallel", "pack", "pack.auto", "retries", "after", "hosts", "shell"),
     "gpus.cuda": CUDA_CHECKED_ON_NODE,
     "gpus.share": Support("no", "Grid Engine gives each job whole GPUs"),
     **dict.fromkeys(("exec", "ports"), Support("no", "Grid Engine has no way into a batch job")),

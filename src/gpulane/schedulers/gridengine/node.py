@@ -34,9 +34,6 @@ def launch_site(
     if gpu and gpu.type == "RSMAP":
         ids_variable = "SGE_HGR_" + re.sub(r"\W", "_", gpu.name)
     keeps_folder = run.job.is_written("streams")
-    usable_s = None
-    if site.requeues and wall_time_s:
-        usable_s = wall_time_s - min(_RESERVE_S, wall_time_s // 10)
     return replace(
         site,
         workdir="." if keeps_folder and site.workdir else site.workdir,
@@ -50,7 +47,8 @@ def launch_site(
             "ids_variable": ids_variable,
             "sizes_from_one": " ".join(map(str, sizes_from_one)),
             "cancel_file": cancel_file(run.round),
-            "usable_s": usable_s,
+            "reserve": _RESERVE_S if site.requeues else None,
+            "wall_time": wall_time_s,
             "code_file": SHELL_CODE,
         },
         forwarded=("JOB_ID", "NSLOTS"),

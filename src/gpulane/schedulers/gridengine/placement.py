@@ -72,7 +72,7 @@ def place(
     ]
     pe = None if native.slots or (job.cpus or 1) == 1 else _choose_pe(pes, able)
     able = [instance for instance in able if not pe or instance.name in pes[pe]]
-    needed_s = run.allocation_time_s if requeues else run.unit_time_s
+    needed_s = run.least_time_s if requeues else run.unit_time_s
     able = _with_time(able, None if "h_rt" in own else needed_s, force)
     wall_time_s = _wall_time_s(run, needed_s, able)
     resources = _resources(run.job, cluster, native.slots or job.cpus or 1, warnings)
@@ -137,7 +137,8 @@ def _wall_time_s(run: Run, needed: int | None, able: Sequence[Instance]) -> int 
     """The h_rt to ask for: a unit's time and a margin, as far as every able queue allows one."""
     if not needed or not run.job.time_s:
         return None
-    wanted = needed + _MARGIN_S + needed // run.job.time_s * KILL_DELAY_S
+    whole = max(needed, run.allocation_time_s or 0)
+    wanted = whole + _MARGIN_S + whole // run.job.time_s * KILL_DELAY_S
     return max(needed, min([wanted, *(i.most_time_s for i in able if i.most_time_s)]))
 
 

@@ -55,6 +55,9 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
     def hosts(self) -> list[Host]:
         return self._survey(self._queues)[0].all_hosts()
 
+    def may_requeue(self, job: Job) -> bool:
+        return not _forbids_requeue(self.survey("qconf -sconf")[0])
+
     def plan_arrays(self, submission: Submission, place: Place) -> ArrayPlan[GridEngineHandle]:
         run, native = place.run, Native(place.run.job)
         needs_config = run.units > 1 or run.job.outlasts_allocations
@@ -222,7 +225,7 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
 
 def _requeues(job: Job, config: str) -> bool:
     """Whether further attempts get allocations of their own. Refuses a `resume` that can't."""
-    if not re.search(r"FORBID_RESCHEDULE(=(true|1))?(?![=\w])", config, re.IGNORECASE):
+    if not _forbids_requeue(config):
         return job.outlasts_allocations
     if job.resume:
         raise Refused(
@@ -231,6 +234,10 @@ def _requeues(job: Job, config: str) -> bool:
             fix="Do without it, and run 'gpulane retry' after each time limit.",
         )
     return False
+
+
+def _forbids_requeue(config: str) -> bool:
+    return bool(re.search(r"FORBID_RESCHEDULE(=(true|1))?(?![=\w])", config, re.IGNORECASE))
 
 
 def _parse_pes(output: str) -> dict[str, list[str]]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from gpulane.schedulers.descriptor import Scheduler, TargetSpec
 from gpulane.schedulers.htcondor.settings import HTCondorSettings
-from gpulane.targets.support import Support, honoured
+from gpulane.targets.support import SPREAD_EVENLY, Support, honoured
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
@@ -20,6 +20,7 @@ _SUPPORTS = {
     **honoured("cpus", "memory", "disk", "time", "grace", "image", "runtime"),
     **honoured("inputs", "data", "outputs", "discard", "pass_env"),
     **honoured("array", "max_parallel", "pack", "retries", "after", "hosts"),
+    "pack.auto": SPREAD_EVENLY,
     **honoured("resume", "signal", "python"),
     "gpus.share": Support("no", "HTCondor gives each job cards of its own"),
     "mounts": Support("yes", "with an image, the execute host needs a runtime on PATH"),

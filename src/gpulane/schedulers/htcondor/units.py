@@ -54,8 +54,9 @@ def making(job_folder: str, run: Run, packed: Container[int]) -> str:
             library(job_folder),
             f"mkdir -p {OUTGOING} tasks units && {maker} {run.round} {run.units} || exit",
             *(
-                f"send_again {folder(run.round, at // run.job.pack)} {task} {attempt - 1} || exit"
-                for at, (task, attempt) in enumerate(run.again)
+                f"send_again {folder(run.round, run.unit_of(task) or 0)} {task} {attempt - 1} "
+                "|| exit"
+                for task, attempt in run.again
                 if task in packed
             ),
         ]

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from gpulane.schedulers.descriptor import Scheduler, TargetSpec
 from gpulane.schedulers.kubernetes import kubeconfig
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
-from gpulane.targets.support import Support, honoured
+from gpulane.targets.support import SPREAD_EVENLY, Support, honoured
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
@@ -23,6 +23,7 @@ _SUPPORTS = {
     **honoured("inputs", "data", "outputs", "discard", "pass_env"),
     **honoured("exec", "ports"),
     **honoured("array", "max_parallel", "pack", "retries", "hosts"),
+    "pack.auto": SPREAD_EVENLY,
     **dict.fromkeys(("gpus.model", "gpus.memory", "gpus.capability", "gpus.cuda"), _BY_LABELS),
     "gpus.share": Support("no", "only the admin can share cards, by time-slicing or MIG"),
     "resume": Support("yes", "in a new Pod, through the job's file Pod"),

@@ -38,6 +38,7 @@ _SUPPORTS = {
     "memory": Support("yes", "counted, not confined"),
     "disk": DISK_NOT_RESERVED,
     "pack": Support("yes", "there is no overhead to save, so tasks run one by one"),
+    "pack.auto": Support("yes", "a free GPU always takes the next task"),
     "nodes": Support(
         "no",
         "one machine can only simulate several nodes",

@@ -20,7 +20,7 @@ _SUPPORTS = {
     **honoured("cpus", "memory", "time", "grace", "signal", "resume", "image", "runtime"),
     "disk": DISK_NOT_RESERVED,
     **honoured("inputs", "data", "outputs", "discard", "mounts", "pass_env", "python"),
-    **honoured("exec", "ports"),
+    **honoured("pack.auto", "exec", "ports"),
     **honoured("array", "max_parallel", "pack", "retries", "after", "nodes", "hosts", "shell"),
     "gpus.cuda": CUDA_CHECKED_ON_NODE,
     "gpus.share": Support(

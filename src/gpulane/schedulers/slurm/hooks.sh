@@ -15,7 +15,11 @@ before_unit() {
 # Sets _hook_end to the time of Slurm's limit, if it has one. Releases before 23.02 must be asked.
 find_end() {
     _hook_end=${SLURM_JOB_END_TIME:-$(SLURM_TIME_FORMAT=%s own_field EndTime | tr -d ' ')}
-    case $_hook_end in '' | *[!0-9]*) _hook_end='' ;; *) gpulane_ends_at=$((_hook_end - _hook_reserve)) ;; esac
+    case $_hook_end in '' | *[!0-9]*) _hook_end=''; return ;; esac
+    _hook_left=$((_hook_end - $(date +%s)))
+    [ "$_hook_reserve" -le $((_hook_left / 10)) ] || _hook_reserve=$((_hook_left / 10))
+    # Slurm puts the end of a job with no limit a year ahead.
+    [ "$_hook_left" -gt $((360 * 86400)) ] || gpulane_ends_at=$((_hook_end - _hook_reserve))
 }
 
 # Requeues the job, and waits up to half an hour for a controller that doesn't answer. A job that
@@ -32,6 +36,15 @@ new_allocation() {
         *) [ -n "$_hook_end" ] && [ "$(date +%s)" -ge "$_hook_end" ] || return 0 ;;
     esac
     (unset SLURM_CLUSTERS; scontrol requeue "$(own_id)")
+}
+
+dismiss_units() {
+    unset SLURM_CLUSTERS SCANCEL_ACCOUNT SCANCEL_NAME SCANCEL_PARTITION SCANCEL_QOS SCANCEL_USER
+    _hook_first=$((gpulane_unit - SLURM_ARRAY_TASK_ID)) _hook_list=''
+    for _hook_unit; do
+        [ "$_hook_unit" -lt "$_hook_first" ] || _hook_list=$_hook_list,$((_hook_unit - _hook_first))
+    done
+    scancel "${SLURM_ARRAY_JOB_ID}_[${_hook_list#,}]"
 }
 
 # Where Slurm assigns no GPUs, this variable can only be the submitter's own.

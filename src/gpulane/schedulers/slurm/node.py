@@ -14,6 +14,10 @@ from gpulane.schedulers.slurm import request
 _RESERVE_S = 30  # before Slurm's limit, to list a task's folder and ask for a new allocation
 
 
+def _reserve_s(job: Job) -> int:
+    return min(_RESERVE_S, job.time_s // 20) if job.time_s else _RESERVE_S
+
+
 def _warning_signal(job: Job, native: request.Options) -> dict[str, str | int | bool | None]:
     """The hooks' parameters for a script's own --signal, where it has several attempts."""
     found = re.fullmatch(r"(?:([RB]+):)?(?:SIG)?(\w+)(?:@(\d+))?", native.get("signal") or "")
@@ -49,7 +53,7 @@ def launch_site(site: Site, job: Job, way: request.Spelling, native: request.Opt
             "assigns_gpus": way.placement.has_gres and way.gpu_option != "none",
             "nodes": job.nodes,
             "spreads": job.spread,
-            "reserve": min(_RESERVE_S, (job.time_s or 0) // 20) if requeues else None,
+            "reserve": _reserve_s(job) if requeues else None,
         },
         forwarded=("SLURM_JOB_ID",),
         leaves_gpus=has_own or bool(way.placement.share),

@@ -45,6 +45,7 @@ _RIVALS = {
 }
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 _SHORT_S = 3600
+_REQUEUE_S = 60
 
 
 class Spelling(Struct, frozen=True):
@@ -77,15 +78,18 @@ def native_options(job: Job) -> Options:
 
 def requeues(job: Job, native: Options) -> bool:
     """Whether further attempts get allocations of their own. Refuses a `resume` that can't."""
-    if any(len(name) > 3 and "no-requeue".startswith(name) for name in native):
-        obstacle = "--no-requeue"
-    elif is_in_pyxis(native):
-        obstacle = "--container-image, as the image can't reach Slurm"
-    else:
+    if not (obstacle := obstacle_to_requeue(native)):
         return job.outlasts_allocations
     if job.resume:
         raise Refused(f"'resume' can't be honoured beside {obstacle}", fix="Do without one.")
     return False
+
+
+def obstacle_to_requeue(native: Options) -> str | None:
+    """The option that keeps the job from queueing itself again, if it has one."""
+    if any(len(name) > 3 and "no-requeue".startswith(name) for name in native):
+        return "--no-requeue"
+    return "--container-image, as the image can't reach Slurm" if is_in_pyxis(native) else None
 
 
 def asks_for_gpus(native: Options) -> bool:
@@ -145,6 +149,8 @@ def _resources(
     }
     if requeues(job, native):
         ours["requeue"] = None
+        if job.workers and job.time_s and "time" not in native:  # lest a QoS's limit bar it
+            ours["time-min"] = write.time_text(min(job.time_s + _REQUEUE_S, wall_s or 0))
         if job.is_written("streams"):  # or each allocation would empty the script's output files
             ours["open-mode"] = "append"
     if job.gpus_to_ask_for and not asks_for_gpus(native):
@@ -290,8 +296,10 @@ def submit_command(run: Run, native: Options, start: Command, array: Array) -> C
 
 
 def _waits(array: Array) -> Iterator[str]:
-    if array.after:
-        yield f"afterok:{':'.join(array.after)}"
+    if plain := [id for id in array.after if id not in array.after_workers]:
+        yield f"afterok:{':'.join(plain)}"
+    if array.after_workers:
+        yield f"afterany:{':'.join(array.after_workers)}"
     if array.previous:
         yield f"afterany:{array.previous}"
 
@@ -302,7 +310,7 @@ def shell_command(options: Options, folder: str) -> Command:
 
 def needed_time_s(run: Run, native: Options) -> int | None:
     """The least time that one allocation must have."""
-    return run.allocation_time_s if requeues(run.job, native) else run.unit_time_s
+    return run.least_time_s if requeues(run.job, native) else run.unit_time_s
 
 
 def _wall_time_s(run: Run, placement: SlurmPlacement, native: Options) -> int | None:
@@ -313,7 +321,8 @@ def _wall_time_s(run: Run, placement: SlurmPlacement, native: Options) -> int | 
     """
     if not (needed := needed_time_s(run, native)) or not run.job.time_s:
         return None
-    wanted = needed + (needed // run.job.time_s - 1) * 2 * KILL_DELAY_S
+    whole = max(needed, run.allocation_time_s or 0)
+    wanted = whole + (whole // run.job.time_s - 1) * 2 * KILL_DELAY_S
     if requeues(run.job, native) and not run.job.resume and needed < _SHORT_S:
-        wanted += 60  # or the time that a requeue takes would be a large part of the attempt's
+        wanted += _REQUEUE_S  # or a requeue would take a large part of the attempt's
     return max(needed, min(wanted, placement.most_time_s or wanted))

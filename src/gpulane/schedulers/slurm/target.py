@@ -111,6 +111,9 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
         [config] = self.survey(on_clusters(self.settings.cluster, limits.QUERY))
         return limits.parse_limits(config).largest_index
 
+    def may_requeue(self, job: Job) -> bool:
+        return not request.obstacle_to_requeue(request.native_options(job))
+
     def plan_arrays(self, submission: Submission, place: Place) -> ArrayPlan[SlurmHandle]:
         run, job = place.run, place.run.job
         native = written = request.native_options(job)
@@ -177,8 +180,7 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
     def enter(
         self, job: StoredJob, task: Task, node: int, script: str, terminal: os.terminal_size | None
     ) -> ScriptLine:
-        run, handle = self.run_of(job), self.handle_of(job)
-        unit = run.unit_of(task.index) or 0
+        run, handle, unit = self.run_of(job), self.handle_of(job), self.unit_running(job, task)
         entering = way_in.entering(handle, run.job, unit, node, script, has_terminal=bool(terminal))
         return self.transport.line(f"{self.preamble}\n{entering}", terminal)
 

@@ -6,14 +6,18 @@ import posixpath
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from itertools import chain
+from shlex import quote
 from typing import ClassVar, Generic
 
+import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulane.formats.contract import ArraySyntax
 from gpulane.formats.numbering import Numbering, as_ranges
 from gpulane.gpu.card import Host
+from gpulane.job.model import Job
+from gpulane.job.task import Task
 from gpulane.launch.script import launcher
 from gpulane.launch.site import Run, Site
 from gpulane.store.stored import StoredJob
@@ -22,7 +26,8 @@ from gpulane.targets.batch.carrier import H
 from gpulane.targets.batch.handle import PREVIOUS, SUBMITTED, Part, split
 from gpulane.targets.batch.spool import Place
 from gpulane.targets.batch.target import BatchRequest, BatchTarget
-from gpulane.targets.contract import Submission
+from gpulane.targets.contract import Receipt, Submission
+from gpulane.targets.packing import with_workers
 
 Command = tuple[str, ...]
 
@@ -37,6 +42,8 @@ class Array(Struct, frozen=True, kw_only=True):
     indices: str | None
     limit: int | None = None  # the most elements that may run at once
     after: tuple[str, ...] = ()  # ids that must end first; the launcher checks that they succeeded
+    # Those of them that have workers, whose spares are cancelled though all has gone well.
+    after_workers: tuple[str, ...] = ()
     previous: str | None = None  # the id of the part before, if that must end first too
     is_held: bool = False  # it must wait for the release command
     is_last: bool = True
@@ -81,6 +88,41 @@ class ArrayTarget(BatchTarget[H]):
         """For a job that waits: the hosts, and the scheduler's own reasons as sentences."""
         return self.hosts(), []
 
+    def may_requeue(self, job: Job) -> bool:
+        """Whether this job's launchers can get new allocations, which workers need."""
+        return False
+
+    def unit_running(self, job: StoredJob, task: Task) -> int:
+        """The unit in which a running task is."""
+        run = self.run_of(job)
+        if not run.job.workers:
+            return run.unit_of(task.index) or 0
+        claim = f"{self.folder_of(job)}/claims/{run.round}/{run.position_of(task.index)}"
+        return int(self.ask(f"readlink {quote(claim)}")[0].text.rpartition(".")[2])
+
+    def packed(self, job: Job, tasks: int) -> Job:
+        if tasks == 1 or self.may_requeue(job):
+            return with_workers(job, tasks, self.hosts)
+        self.on_notice(
+            f"warning: 'pack.auto' on {self.entry.name}: the job can't be queued again when its "
+            "time is up, so the tasks are spread evenly beforehand"
+        )
+        return super().packed(job, tasks)
+
+    def submit(self, submission: Submission, request: BatchRequest[H]) -> Receipt:
+        if submission.run.job.auto_pack and submission.previous:
+            # A spare of the last round that started now would take this round's launcher.
+            self._cancel_all(msgspec.convert(submission.previous, self.handle_type))
+        return super().submit(submission, request)
+
+    def tidy(self, job: StoredJob) -> None:
+        handle = self.handle_of(job)
+        if self.run_of(job).job.workers and job.has_ended and handle.open_ids:
+            states = self.parse_queue(self.ask(self.queue_script([handle]))[0].text)
+            if any(state.id in handle.ids and state.phase == "pending" for state in states):
+                self._cancel_all(handle)
+        super().tidy(job)
+
     def plan(self, submission: Submission) -> BatchRequest[H]:
         self.refuse_after_in_shell(submission)
         place = self.spool.place(submission)
@@ -99,6 +141,9 @@ class ArrayTarget(BatchTarget[H]):
             after = [id for job in submission.after for id in self.handle_of(job).queued_ids]
             path = f"{place.folder}/{script}" if submit_folder else script
             asked = arrays(run, parts, path, after, is_held, self.array_syntax.lowest)
+            worked = [job for job in submission.after if self.run_of(job).job.workers]
+            spared = tuple(id for job in worked for id in self.handle_of(job).queued_ids)
+            asked = [replace(array, after_workers=spared) for array in asked]
             files, commands = {script: plan.script}, list(map(plan.submit_command, asked))
             if release:
                 commands.append(release)
@@ -169,7 +214,7 @@ def arrays(
     run: Run, parts: Sequence[Part], script: str, after: Sequence[str], is_held: bool, lowest: int
 ) -> list[Array]:
     """What to ask for each part. `after` has the scheduler's ids of the jobs before."""
-    most = run.job.max_parallel
+    most = run.job.workers or run.job.max_parallel
     limit = most if most and most < run.units else None
     is_as_written = run.job.is_written("array") and len(parts) == 1 and not run.again
     own = run.job.as_written.max_parallel if run.job.as_written else None

@@ -98,7 +98,8 @@ class Merge:
             handle.missing_since = now if self._missing else 0
         for attempts, _ in self._missing.values():
             self._tasks += [self._outcome(each) for each in attempts.values() if each.has_started]
-            self._waits[_AWAITED] += 1
+            if self._lacks_result(attempts):
+                self._waits[_AWAITED] += 1
 
     def progress(self) -> Progress:
         """The job's news. It waits for the reason that most of its units wait for."""
@@ -164,6 +165,14 @@ class Merge:
         ended = sum(attempt.exit_code is not None for attempt in attempts.values())
         return ended >= len(self._run.starts_of(unit))
 
+    def _lacks_result(self, attempts: Attempts) -> bool:
+        """Whether a missing unit with these attempts may have more to tell."""
+        return True
+
+    def _starts_of(self, unit: int, attempts: Attempts) -> list[tuple[int, int]]:
+        """The tasks that end with this unit, each with the least that its attempt can be."""
+        return self._run.starts_of(unit)
+
     @property
     def _broken_dependency(self) -> str:
         return f"job {self._broken_by}, which it follows, did not succeed"
@@ -197,7 +206,7 @@ class Merge:
     def _settle(self, unit: int, attempts: Attempts, ending: Ending) -> None:
         """Give every task of a unit its final state."""
         has_begun = any(attempt.has_started or attempt.follows for attempt in attempts.values())
-        for index, number in self._run.starts_of(unit):
+        for index, number in self._starts_of(unit, attempts):
             attempt = attempts.get(index)
             if attempt and attempt.has_started:
                 task = self._outcome(attempt, ending)

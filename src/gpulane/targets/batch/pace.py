@@ -13,7 +13,7 @@ from gpulane.launch.site import Run
 
 _LOGS_HERE = Backoff(0.05, 0.5, share=0.01)
 _LOGS_OVER_SSH = Backoff(0.25, 5, share=0.05)
-_WATCHED_UNITS = 16
+_WATCHED_UNITS = 32
 
 
 def steps(

@@ -79,6 +79,8 @@ def limit_advice(run: Run, room: int) -> str:
         return f"The queue has no room now. Wait {waiting}, or cancel some."
     if room >= run.units:
         return "The queue has room again, so try once more."
+    if run.job.workers and room > 2:
+        return f"Add --max-parallel {room // 2}: each worker has a spare in the queue."
     if run.round > 1:
         return f"There is room for {room} of its {run.units} jobs. Wait {waiting}."
     pack = -(-run.count // room)

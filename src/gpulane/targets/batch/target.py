@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulane.errors import GpulaneError, Refused, Unreachable
+from gpulane.job.model import Job
 from gpulane.job.task import Task
 from gpulane.launch.site import Predecessor, PythonWay, Run, Site
 from gpulane.store.jobs import Store
@@ -27,8 +28,10 @@ from gpulane.targets.batch.carrier import Carrier, H, SharedFolder
 from gpulane.targets.batch.handle import LOG, SHELL_CODE, PartState
 from gpulane.targets.batch.merge import Merge
 from gpulane.targets.batch.spool import Place, Spool, sent_file
+from gpulane.targets.batch.workers import WorkersMerge
 from gpulane.targets.contract import Receipt, Request, Submission, Target
 from gpulane.targets.files.disk import Disk
+from gpulane.targets.packing import spread_evenly
 from gpulane.targets.settings import BatchSettings
 from gpulane.transport.shell import Reply, ShellSession, Transport
 
@@ -261,6 +264,9 @@ class BatchTarget(Target[H, BatchRequest[H]]):
     def query(self, argv: Sequence[str]) -> str | None:
         return self.ask_accounts(join(argv)) or None
 
+    def packed(self, job: Job, tasks: int) -> Job:
+        return spread_evenly(job, tasks, self.hosts)
+
     def submit(self, submission: Submission, request: BatchRequest[H]) -> Receipt:
         self._stage(submission, request)
         handle = request.handle
@@ -325,10 +331,7 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         yield from pace.steps(milestones, longest_s, is_remote, lambda rest_s: self.pause(rest_s))
 
     def cancel(self, job: StoredJob) -> None:
-        handle = self.handle_of(job)
-        if open_ids := handle.open_ids:
-            own = set(self.own_ids(handle))
-            self._cancel(handle, [id for id in open_ids if id in own])
+        self._cancel_all(self.handle_of(job))
 
     def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
         self.carrier.pull_logs(job, tasks)
@@ -404,6 +407,11 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         native_id = self.native_id(ids) if ids else None
         return Receipt(native_id=native_id, handle=replace(handle, parts=parts))
 
+    def _cancel_all(self, handle: H) -> None:
+        if open_ids := handle.open_ids:
+            own = set(self.own_ids(handle))
+            self._cancel(handle, [id for id in open_ids if id in own])
+
     def _cancel(self, handle: H, ids: Sequence[str]) -> None:
         # The last first, or a part would start when the one before it goes.
         if ids:
@@ -432,7 +440,9 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         arrived = self.carrier.records(job, look.handle, look.records, states)
         handle = self.remembering(look.handle, states)
         known = partial(self.store.task, job)
-        merge = Merge(job, handle, self.run_of(job), arrived, known, broken_by)
+        run = self.run_of(job)
+        kind = WorkersMerge if run.job.workers else Merge
+        merge = kind(job, handle, run, arrived, known, broken_by)
         merge.take(states)
         merge.take_missing(partial(self.history, handle), time.time(), self.record_lag_s)
         return merge.progress()

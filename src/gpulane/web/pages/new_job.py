@@ -61,7 +61,7 @@ _FORM = (
     Field("sweep", "Sweep", "A task for each combination", "lr=0.1,0.01", "box", _sweep),
     Field("array", "Tasks", "Instead of a sweep", kind="number"),
     Field("max_parallel", "At once", "At most", kind="number"),
-    Field("pack", "Pack", "Tasks per scheduler job", kind="number"),
+    Field("pack", "Pack", "Tasks per scheduler job, or auto"),
     Field("retries", "Retries", example="0", kind="number"),
     Field("after", "After", "Jobs that must succeed first", read=words),
     Field("hosts", "Hosts", "Any of these", read=words),

@@ -44,6 +44,7 @@ from gpulane.store.stored import Progress, StoredJob, TargetEntry
 from gpulane.targets.contract import Receipt, SiteAdvice, Submission, Target
 from gpulane.targets.files.cache import Cache
 from gpulane.targets.files.disk import Disk
+from gpulane.targets.packing import spread_evenly
 from gpulane.transport.line import ScriptLine
 
 _UNTIDY = "untidy"  # this file says that the job has yet to be tidied after its end
@@ -102,6 +103,9 @@ class KubernetesTarget(Target[KubernetesHandle, KubernetesRequest]):
             namespace.close()
 
     # Sending.
+
+    def packed(self, job: Job, tasks: int) -> Job:
+        return spread_evenly(job, tasks, self.hosts)
 
     def plan(self, submission: Submission) -> KubernetesRequest:
         depot = self._new_depot(submission)
