@@ -181,3 +181,10 @@ def test_a_file_moves_to_another_disk_with_its_mode_and_time(tmp_path, monkeypat
     move(str(draft), str(path))
     assert list(path.parent.iterdir()) == [path] and path.read_text() == "content"
     assert (path.stat().st_mode & 0o777, path.stat().st_mtime) == (0o750, 7)
+
+
+def test_merged_tasks_share_a_folder_and_a_clash_loses_nothing(client, user):
+    job = client.run(array=2, inputs=["."], command='echo "$GPULANE_TASK" | tee m "r$GPULANE_TASK"')
+    user.gpulane("fetch", job.id, "--all", "--merge")
+    assert tree(user) == {"r0": "0", "r1": "1", "m": "0", "gpulane-out/1/m": "1"}
+    assert client.clean() == [job.id]

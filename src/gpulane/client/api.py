@@ -487,8 +487,12 @@ class Client:
         patterns: str | Sequence[str] = (),
         all: bool = False,
         task: int | None = None,
+        merge: bool = False,
     ) -> list[str]:
-        """Bring back the outputs, or what `patterns` match, or `all`. Gives the files' paths."""
+        """Bring back the outputs, or what `patterns` match, or `all`. Gives the files' paths.
+
+        With `merge`, the files of an array's tasks go into one folder.
+        """
         from gpulane.client.outputs import fetch
 
         with self._resources.context() as context:
@@ -499,6 +503,7 @@ class Client:
                 patterns=[patterns] if isinstance(patterns, str) else patterns,
                 everything=all,
                 only=task,
+                merge=merge,
             )
 
     def clean(

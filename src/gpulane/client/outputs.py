@@ -36,6 +36,7 @@ def fetch(
     patterns: Sequence[str] = (),
     everything: bool = False,
     only: int | None = None,
+    merge: bool = False,
 ) -> list[str]:
     """Bring the outputs, or what the patterns match, or everything. Gives the files' paths."""
     matchers = {} if everything else {pattern: matcher([pattern]) for pattern in patterns}
@@ -46,7 +47,7 @@ def fetch(
         unmatched.difference_update(matching)
         return bool(matching) if matchers else everything or entry.is_output
 
-    fetcher = _Fetch(context, job, to)
+    fetcher = _Fetch(context, job, to, merge=merge)
     paths = fetcher.bring(only, is_wanted)
     if unmatched:
         problem = f"job {job.id} wrote nothing that matches '{min(unmatched)}'"
@@ -137,14 +138,26 @@ def _note_delivery(context: Context, job: StoredJob, *, everything: bool) -> Non
 
 
 class _Fetch:
-    """Copies a job's files to the folder `to`, or else to its workdir or the one given."""
+    """Copies a job's files to the folder `to`, or else to its workdir or the one given.
 
-    def __init__(self, context: Context, job: StoredJob, to: str | None, workdir: str = "") -> None:
+    An array's tasks get a folder each, unless `merge` is given.
+    """
+
+    def __init__(
+        self,
+        context: Context,
+        job: StoredJob,
+        to: str | None,
+        workdir: str = "",
+        *,
+        merge: bool = False,
+    ) -> None:
         self._context, self._job = context, job
         self._described = described = context.store.run(job).job
         base = os.path.abspath(to or workdir or described.workdir)
         own = os.path.join(base, "gpulane-out", job.id)
-        self._root = own if described.is_array and not to else base
+        self._by_task = described.is_array and not merge
+        self._root = own if self._by_task and not to else base
         self._copies = Copies(context.store.database, job.id)
         submitted_ns = context.store.folder(job).submitted_ns()
         self._placer = Placer(self._root, own, submitted_ns, described.outputs, self._copies)
@@ -308,7 +321,7 @@ class _Fetch:
             )
 
     def _name(self, entry: Entry) -> str:
-        return f"{entry.task}/{entry.path}" if self._described.is_array else entry.path
+        return f"{entry.task}/{entry.path}" if self._by_task else entry.path
 
     def _path(self, entry: Entry) -> str:
         return os.path.join(self._root, self._name(entry))

@@ -23,6 +23,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--to", metavar="FOLDER", help="Where to put them (default: the job's workdir)"
     )
+    parser.add_argument(
+        "--merge", action="store_true", help="Put the files of an array's tasks in one folder"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -33,6 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
         patterns=arguments.patterns,
         all=arguments.all,
         task=arguments.task,
+        merge=arguments.merge,
     )
     job = client.status(arguments.job, tasks=False, refresh=False)
     if arguments.json:
