@@ -1,0 +1,139 @@
+"""Which words of a shell command are more than data, and which values are safe in each."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+
+from msgspec import Struct
+
+HOLE = "\0"  # stands for a placeholder in a word's text
+EXPANSION = "\1"  # likewise for anything that the shell expands
+
+
+class Limit(Struct, frozen=True):
+    """The values that are safe in some place. In `fix`, $NAME stands for the value's variable."""
+
+    safe: str | None  # a regular expression, or None if no value is
+    place: str
+    fix: str
+
+
+_PLAIN = r"[\w.+:/@-]+"
+CODE = Limit(
+    _PLAIN,
+    "in text that another shell or program runs as code",
+    "Pass it as an argument of its own, or have that code read the variable $NAME.",
+)
+ARITHMETIC = Limit(
+    "-?(0|[1-9][0-9]{0,17})",
+    "in the shell's arithmetic, which takes only whole numbers without leading zeros",
+    "Compute in your program, or with awk -v.",
+)
+VARIABLE_NAME = Limit(
+    _PLAIN, "in the name or index of a shell variable", "Use it as the variable's value."
+)
+FORMAT = Limit(
+    r"[^%\\]*", "in printf's format", "Put %s there, and the placeholder after the format."
+)
+PATTERN = Limit(
+    r"[^][*?\\]*", "in a pattern within a here-document", "Set a variable to the result beforehand."
+)
+BRACE_RANGE = Limit(None, "in {A..B}, which the shell reads first", "Use $(seq A B).")
+AFTER_DOLLAR = Limit(
+    None, "in the name of a shell variable", "It needs no $ before it. For a dollar sign, write \\$."
+)
+
+# What may stand before a command's program.
+_LEAD = re.compile(
+    r"[!{]|if|then|elif|else|while|until|do|time|command|builtin|exec|env|nohup|nice|sudo|timeout"
+    r"|xargs|-.*|[0-9.]+[smhd]?|[A-Za-z_]\w*(\[.*\])?\+?=.*",
+    re.DOTALL,
+)
+_SHELL = re.compile(rf"(ba|da|a|k|z|t?c|fi)?sh|{EXPANSION}")  # such as "$SHELL"
+_PYTHON = re.compile(r"i?python[0-9.]*")
+_TAKES_E = ("perl", "ruby", "node", "Rscript", "R", "julia", "lua")
+_RUNS_ITS_WORDS = ("eval", "trap", "alias", "ssh", "watch", "parallel", "tmux", "su")
+_TAKES_NAMES = ("read", "unset", "mapfile", "readarray", "getopts", "wait", "for", "select")
+_DECLARES = ("export", "declare", "typeset", "local", "readonly")
+_COMPARISONS = ("-eq", "-ne", "-lt", "-le", "-gt", "-ge")
+INPUT = -1  # stands for the command's standard input, among the positions of its words
+
+
+def limits_of(words: Sequence[str]) -> Iterator[tuple[int, Limit]]:
+    """The positions of the command's words that are more than data. The words have no quotes."""
+    first = next((at for at, word in enumerate(words) if not _LEAD.fullmatch(word)), len(words))
+    for at, word in enumerate(words):
+        if re.match(rf"\w*\[[^=]*{HOLE}[^=]*\]\+?=", word) and at <= first:
+            yield at, VARIABLE_NAME
+        elif at == first and re.match(rf"\w*{HOLE}[\w{HOLE}]*=", word):
+            yield at, Limit(None, VARIABLE_NAME.place, "Put 'env' or 'export' before it.")
+    if first < len(words):
+        yield from _of_program(words, first)
+        if words[first] not in ("echo", "printf", "grep", "tee"):
+            yield from ((at, CODE) for at in code_of_interpreters(words))
+
+
+def limits_in_test(words: Sequence[str]) -> Iterator[tuple[int, Limit]]:
+    """As `limits_of`, for the words between bash's [[ and ]]."""
+    for at, word in enumerate(words[:-1]):
+        if at and word in _COMPARISONS:
+            yield from ((at - 1, ARITHMETIC), (at + 1, ARITHMETIC))
+        elif word == "-v":
+            yield at + 1, VARIABLE_NAME
+
+
+def _of_program(words: Sequence[str], first: int) -> Iterator[tuple[int, Limit]]:
+    """The limits that the program at this position sets on its arguments."""
+    program, rest = words[first].rpartition("/")[2], range(first + 1, len(words))
+    options = "".join(words[at] for at in rest if re.fullmatch(r"-\w+", words[at]))
+    if program in _RUNS_ITS_WORDS:
+        yield from ((at, CODE) for at in (*rest, INPUT))
+    elif program == "let" or (program in _DECLARES and "i" in options):
+        yield from ((at, ARITHMETIC) for at in rest)
+    elif program in _DECLARES:
+        for at in rest:
+            name, _, value = words[at].partition("=")
+            if HOLE in name or (re.search("[aAn]", options) and value != EXPANSION):
+                yield at, VARIABLE_NAME
+    elif program in _TAKES_NAMES:
+        yield from ((at, VARIABLE_NAME) for at in (rest[:1] if program in _TAKES_NAMES[-2:] else rest))
+    elif program in ("printf", "test", "["):
+        named = [at + 1 for at in rest[:-1] if words[at] == "-v"]
+        yield from ((at, VARIABLE_NAME) for at in named)
+        if program == "printf":
+            operands = [at for at in rest if at not in named and words[at] not in ("-v", "--")]
+            yield from ((at, FORMAT) for at in operands[:1])
+    elif program in (".", "source") and rest and words[rest[0]] in (EXPANSION, "/dev/stdin"):
+        yield from ((rest[0], CODE), (INPUT, CODE))
+    elif re.fullmatch("[gmn]?awk|sed", program):
+        given = [at + 1 for at in rest[:-1] if re.fullmatch("-[a-zE]*e", words[at])]
+        operands = [at for at in rest if words[at][:1] != "-" and words[at - 1] not in ("-v", "-F")]
+        yield from ((at, CODE) for at in given or (operands[:1] if "f" not in options else ()))
+
+
+def code_of_interpreters(words: Sequence[str], *, only_shells: bool = False) -> Iterator[int]:
+    """The positions of what any shell or interpreter in the command runs, as after `sh -c`.
+
+    It may stand anywhere, since many programs start another.
+    """
+    for start, word in enumerate(words):
+        program = word.rpartition("/")[2]
+        if _SHELL.fullmatch(program):
+            flag, with_value = "-[a-z]*c[a-z]*", "[-+][a-z]*[oO]"
+        elif _PYTHON.fullmatch(program) and not only_shells:
+            flag, with_value = "-[A-Za-z]*c", "-[WX]"
+        elif program in _TAKES_E and not only_shells:
+            flag, with_value = "-[a-z]*[eE]|--eval", "-I"
+        else:
+            continue
+        at = start + 1
+        while at < len(words) and re.match("[-+].", words[at]):
+            at += 2 if re.fullmatch(with_value, words[at]) else 1
+        options, operand = words[start + 1 : at], words[at] if at < len(words) else "-"
+        if program == EXPANSION and not (start == 0 and options == ["-c"]):
+            continue
+        if any(re.fullmatch(flag, option) for option in options) or operand == EXPANSION:
+            yield from range(at, len(words))[:1]
+        elif operand in ("-", "/dev/stdin") or "-s" in options:
+            yield INPUT
