@@ -145,7 +145,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(
         ("mounts: [data]", 2, "not a mount"),
         ("command: y", 2, "given twice"),
         ("gpus:\n\tcount: 1", 3, "not tabs"),
-        ("version: 4", 2, "Upgrade gpulane"),
+        ("version: 99", 2, "Upgrade gpulane"),
         ("---\nname: b", 3, "second document"),
         ("name: a\0", 2, "not a text file"),
         pytest.param("env: " + "[" * 100_000, 2, "nested deeper", id="deep"),
@@ -199,7 +199,6 @@ def test_a_target_s_default_setup_comes_before_the_job_s():
 
 
 def test_a_placeholder_that_will_not_expand_is_pointed_out():
-    assert '"$lr"' in read("command: echo {{lr}}\nsweep: {lr: [1]}").warnings[0]
     assert "{{rl}}" in read("command: [echo, '{{rl}}']\nsweep: {lr: [1]}").warnings[0]
 
 

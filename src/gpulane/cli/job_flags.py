@@ -10,6 +10,7 @@ from gpulane.cli.arguments import add_job, add_json, add_target, named_value
 from gpulane.config.value import Value
 from gpulane.errors import BadInput
 from gpulane.job.keys import KEYS, RETRY_KEYS
+from gpulane.job.sweep_values import split_values
 
 # Each flag's key and metavar.
 _SINGLE = {
@@ -45,13 +46,15 @@ def _split(texts: list[str]) -> list[str]:
     return [part for text in texts for part in text.split(",")]
 
 
-def _grouped(flag: str, example: str, split: bool) -> Callable[[list[str]], object]:
-    """A reader of NAME=VALUE texts that lists each name's values, with `split` at commas too."""
+def _grouped(
+    flag: str, example: str, split: Callable[[str], list[str]] = lambda text: [text]
+) -> Callable[[list[str]], object]:
+    """A reader of NAME=VALUE texts that lists each name's values, as `split` finds them."""
 
     def read(texts: list[str]) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}
         for name, value in (named_value(text, flag, example) for text in texts):
-            groups.setdefault(name, []).extend(value.split(",") if split else [value])
+            groups.setdefault(name, []).extend(Value(value, flag).parsed(split))
         return groups
 
     return read
@@ -70,17 +73,21 @@ _REPEATED: dict[str, tuple[str, str, Callable[[list[str]], object]]] = {
         lambda texts: dict(named_value(t, "--env", "MODE=fast") for t in texts),
     ),
     "--pass-env": ("pass_env", "NAME", _split),
-    "--sweep": ("sweep", "NAME=A,B,...", _grouped("--sweep", "lr=0.1,0.01", split=True)),
+    "--sweep": ("sweep", "NAME=A,B,...", _grouped("--sweep", "lr=0.1,0.01", split_values)),
     "--after": ("after", "ID", _split),
     "--port": ("ports", "PORT", _split),
     "--host": ("hosts", "HOST", _split),
     "--native": (
         "native",
         "SCHEDULER=OPTION",
-        _grouped("--native", "SCHEDULER=--account=lab", split=False),
+        _grouped("--native", "SCHEDULER=--account=lab"),
     ),
 }
-_HELP = {"gpus": "GPUs per task (default: 1), such as 2 or A100:2", "command": "Shell text to run"}
+_HELP = {
+    "gpus": "GPUs per task (default: 1), such as 2 or A100:2",
+    "command": "Shell text to run",
+    "sweep": "A task per combination, as in lr=0.1,0.01 or 'seed=range(5)'",
+}
 
 
 def add_job_flags(parser: argparse.ArgumentParser, *, from_job: bool = False) -> None:

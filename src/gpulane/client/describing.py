@@ -15,6 +15,7 @@ from gpulane.errors import BadInput, did_you_mean
 from gpulane.job.description import Description, checked, overridden, with_defaults
 from gpulane.job.keys import is_settable
 from gpulane.job.model import Mount
+from gpulane.job.placeholders import is_own, known_in
 from gpulane.launch import image
 
 if TYPE_CHECKING:
@@ -197,7 +198,7 @@ def _portable_variables() -> set[str]:
 
 
 def _check_native(described: Description) -> None:
-    """Refuse `native` lines for a scheduler that is not installed."""
+    """Refuse `native` lines for a scheduler that is not installed, or can't fill them in."""
     if not described.job.native:
         return
     from gpulane.schedulers.registry import scheduler_names
@@ -207,6 +208,13 @@ def _check_native(described: Description) -> None:
         if name not in known:
             fix = did_you_mean(name, known)
             raise described.error("native", f"unknown scheduler '{name}'", fix)
+        names = known_in("\0".join(described.job.native[name]), described.job)
+        if names and is_own(described, "native"):
+            from gpulane.client.formats import format_of
+
+            if not format_of(name).format.fills_native:
+                problem = f"{{{{{names[0]}}}}} can't stand in native.{name}"
+                raise described.error("native", f"{problem}, which is the same for all tasks")
 
 
 def _bare_mount_warnings(described: Description, mounts: tuple[Mount, ...]) -> list[str]:

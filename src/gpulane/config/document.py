@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 
 import yaml
@@ -13,6 +14,7 @@ from gpulane.errors import BadInput
 
 _LOADER = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 _TOO_DEEP = f"nested deeper than the limit of {limits.NESTING} levels"
+_OPEN_RANGE = re.compile(r"range\([-+.,=\w ]{0,200}")
 _SYNTAX_FIXES = {
     "cannot start any token": "Indent with spaces, not tabs, and quote text that starts with "
     "%, @ or `.",
@@ -62,6 +64,30 @@ def _syntax_error(text: Text, error: yaml.MarkedYAMLError) -> BadInput:
     return BadInput(f"not valid YAML: {problem}", where=where, fix=fix)
 
 
+def _with_whole_ranges(events: Iterator[yaml.Event]) -> Iterator[yaml.Event]:
+    """The events with each range(1,5) as one value. Within [] or {}, YAML cuts it at its commas."""
+    opened: list[yaml.CollectionStartEvent] = []
+    for event in events:
+        is_in_flow = opened and opened[-1].flow_style
+        if is_in_flow and isinstance(event, yaml.ScalarEvent) and not event.style:
+            while _OPEN_RANGE.fullmatch(event.value):
+                piece = next(events)
+                if not isinstance(piece, yaml.ScalarEvent):
+                    yield event
+                    event = piece
+                    break
+                event.value += f",{piece.value}"
+                if isinstance(opened[-1], yaml.MappingStartEvent):
+                    rest = next(events)  # the piece was taken for a key, and this is its value
+                    if getattr(rest, "value", None) != "":
+                        raise yaml.YAMLError(f"{event.value} lacks its closing parenthesis")
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append(event)
+        elif isinstance(event, yaml.CollectionEndEvent):
+            opened.pop()
+        yield event
+
+
 class _Builder:
     """Builds values from the parser's events, within the limits on their depth and number.
 
@@ -71,6 +97,8 @@ class _Builder:
     def __init__(self, text: Text, warn: Warn | None) -> None:
         self._origin, self._warn = text.origin, warn
         self._events: Iterator[yaml.Event] = yaml.parse(text.content, Loader=_LOADER)
+        if "range(" in text.content:
+            self._events = _with_whole_ranges(self._events)
         self._anchors: dict[str, tuple[Value, int, int]] = {}  # each with its size and height
         self._count = 0  # of values so far, with aliases expanded
         self._deepest = 0  # the greatest depth within the value that is being built

@@ -107,6 +107,9 @@ class Format(Struct, frozen=True, kw_only=True):
     The file's own come first, and those from flags after them.
     """
 
+    fills_native: bool = False
+    """Whether its target and `write` fill in `{{name}}` and `{{task}}` in `native` lines."""
+
     write: Callable[[Writing], str] | None = None
     """Takes a `Writing`, and gives the text of a file that runs its `job` without gpulane.
 

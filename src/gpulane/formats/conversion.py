@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpulane.errors import BadInput
 from gpulane.formats.contract import OWN_FORMAT, Format, NamedFormat
 from gpulane.formats.for_writer import for_writer
+from gpulane.formats.plain_values import with_plain_values
 from gpulane.formats.writer import Writing
 from gpulane.job.description import Description, checked
 from gpulane.job.directives import Streams
@@ -46,6 +47,8 @@ def convert(
     described, streams, numbering = checked(described), Streams(), None
     if terms:
         described, streams, numbering = for_writer(described, source, to)
+    if to.name != OWN_FORMAT:
+        described = with_plain_values(described)
     writing = Writing(described, to, streams, numbering, script_name)
     text = to.format.write(writing)
     warnings = tuple(dict.fromkeys((*described.warnings, *writing.warnings)))

@@ -13,7 +13,7 @@ from gpulane.job.model import PLACEHOLDER, Job, variable_of
 
 
 def with_plain_values(described: Description) -> Description:
-    """The same job with variables' names in its sweep, and no placeholder in `env` or shell text."""
+    """The job with variables' names in its sweep, and no placeholder in `env` or shell text."""
     job = _renamed(described.job)
     if not job.expands:
         return replace(described, job=job)

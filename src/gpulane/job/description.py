@@ -14,7 +14,8 @@ from gpulane.errors import BadInput
 from gpulane.gpu.card import GpuRequest
 from gpulane.job.directives import NativeTerms
 from gpulane.job.keys import KEYS, TASK_KEYS, Fields, flatten
-from gpulane.job.model import PLACEHOLDER, Job
+from gpulane.job.model import Job
+from gpulane.job.placeholders import with_placeholders
 
 _BLANK = Job()
 
@@ -145,29 +146,10 @@ def checked(described: Description, *, needs_command: bool = True) -> Descriptio
     if not job.gpus.count and job.gpus.has_terms:
         described = replace(described, job=replace(job, gpus=GpuRequest(count=0)))
         described = described.warn("the job asks for no GPU, so its other GPU terms don't apply")
-    return described.warn(*_placeholder_warnings(job))
+    return with_placeholders(described)
 
 
 def _with_fields(job: Job, key: str, fields: Fields) -> Job:
     if key.startswith("gpus."):
         return replace(job, gpus=replace(job.gpus, **fields))
     return replace(job, **fields)
-
-
-def _placeholder_warnings(job: Job) -> list[str]:
-    """Warn of each `{{name}}` that looks like a placeholder and will not be filled in."""
-    known = {"task", *job.variables}
-    warnings = []
-    if isinstance(job.command, str):
-        for name in sorted(known.intersection(PLACEHOLDER.findall(job.command))):
-            variable = name if name in job.variables else "GPULANE_TASK"
-            warnings.append(f'{{{{{name}}}}} stays as it is in shell text: write "${variable}"')
-    if job.is_array:
-        words = [*job.outputs, *job.discard]
-        if isinstance(job.command, tuple):
-            words += job.command
-        unknown = {name for word in words for name in PLACEHOLDER.findall(word)} - known
-        warnings += [
-            f"{{{{{name}}}}} is not in the sweep, and stays as it is" for name in sorted(unknown)
-        ]
-    return warnings

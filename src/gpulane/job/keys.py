@@ -12,7 +12,8 @@ from gpulane.config.kinds import FLAG, Key, Kind, whole
 from gpulane.config.value import Value
 from gpulane.errors import did_you_mean
 from gpulane.job import units
-from gpulane.job.model import SIGNALS, Mount
+from gpulane.job.model import SIGNALS, SWEEP_NAME, Mount, variable_of
+from gpulane.job.sweep_values import is_range, range_values
 
 Fields = dict[str, Any]  # what a key reads as: fields of Job, or of GpuRequest for a `gpus.` key
 RUNTIMES = ("docker", "podman", "apptainer")
@@ -33,6 +34,11 @@ _OWNED_PREFIXES = ("GPULANE_JOB", "GPULANE_TASK", "GPULANE_ATTEMPT", "GPULANE_GP
 # A job's variables share a shell with the launcher, its hooks and generated scripts. Those keep
 # their own names to these prefixes.
 _SHELL_PREFIXES = ("_gl_", "_gpulane_", "_hook_", "gpulane_")
+# A task's shell needs these, or sets them itself, so they can't hold a sweep's values.
+_OF_THE_SHELL = re.compile(
+    "PATH|HOME|IFS|(OLD)?PWD|E?UID|PPID|GROUPS|S?RANDOM|SECONDS|LINENO|OPTIND|SHLVL|SHELLOPTS|_"
+    "|BASH(OPTS|PID|_.*)?|FUNCNAME|PIPESTATUS|PS[124]|GPULANE_(NODE|PYTHON).*"
+)
 _OTHER_SPELLINGS = {
     "gpu": "gpus",
     "cmd": "command",
@@ -187,17 +193,59 @@ def _tasks(**source: object) -> Fields:
 def _sweep(value: Value) -> Fields:
     example = "sweep: {lr: [0.1, 0.01]}"
     if isinstance(value.data, list):
-        rows = [_variables(row, example) for row in value.data]
+        rows = [_row(row.mapping(example)) for row in value.data]
         for row, item in zip(rows, value.data, strict=True):
             if not row or row.keys() != rows[0].keys():
                 raise item.error("every row of a sweep must give the same names")
+        for first in value.data[:1]:
+            _check_sweep_names(first.mapping(example))
         return _tasks(rows=tuple(rows))
+    _check_sweep_names(value.mapping(example))
     sweep = {}
     for name, values in value.mapping(example).items():
         if values.is_null or not values.items():
             raise values.error(f"the sweep has no values for '{name}'", f"For example: {example}")
-        sweep[_variable(name, values)] = tuple(item.text() for item in values.items())
+        texts: list[str] = []
+        for item in values.items():
+            texts += item.parsed(range_values) if _is_range(item) else [item.text()]
+            if len(texts) > limits.TASKS:
+                raise values.error(f"'{name}' is over the limit of {limits.TASKS:,} values")
+        sweep[name] = tuple(texts)
     return _tasks(sweep=sweep)
+
+
+def _is_range(value: Value) -> bool:
+    return value.is_bare and is_range(value.text())
+
+
+def _row(values: Mapping[str, Value]) -> dict[str, str]:
+    for value in filter(_is_range, values.values()):
+        raise value.error(
+            "a row has one value for each name, and no range", "For text, use quotes."
+        )
+    return {name: value.text() for name, value in values.items()}
+
+
+def _check_sweep_names(entries: Mapping[str, Value]) -> None:
+    """Refuse names that can't each have an environment variable of their own."""
+    taken: dict[str, str] = {}
+    for name, place in entries.items():
+        if not re.fullmatch(SWEEP_NAME, name):
+            raise place.error(
+                f"'{name}' can't be a name in a sweep",
+                "Start with a letter, and join words with _ . - or /, as in optimizer.lr.",
+            )
+        variable = _variable(variable_of(name), place)
+        if _OF_THE_SHELL.fullmatch(variable):
+            raise place.error(
+                f"the sweep's '{name}' would replace the task's own variable {variable}",
+                "Give it another name. To vary that very variable, set it in 'env' to {{NAME}}.",
+            )
+        if taken.setdefault(variable, name) != name:
+            raise place.error(
+                f"both '{taken[variable]}' and '{name}' would be the variable {variable}",
+                "Rename one of them.",
+            )
 
 
 def _variables(value: Value, example: str) -> dict[str, str]:
@@ -325,10 +373,12 @@ _TEXTS = _one_or_more(_TEXT)
 _NAMED = {"type": "object", "propertyNames": {"pattern": f"^{_VARIABLE.pattern}$"}}
 _ROW = _NAMED | {"additionalProperties": _SCALAR}
 
+_SWEPT = {"type": "object", "propertyNames": {"pattern": f"^{SWEEP_NAME}$"}}
+
 _SWEEP = {
     "anyOf": [
-        _NAMED | {"additionalProperties": _one_or_more(_SCALAR)},
-        {"type": "array", "items": _ROW},
+        _SWEPT | {"additionalProperties": _one_or_more(_SCALAR)},
+        {"type": "array", "items": _SWEPT | {"additionalProperties": _SCALAR}},
     ]
 }
 _TASK_COUNT = whole(1, limits.TASKS)

@@ -11,7 +11,9 @@ from msgspec import Struct
 
 from gpulane.gpu.card import GpuRequest
 
-PLACEHOLDER = re.compile(r"\{\{\s*([A-Za-z_][A-Za-z0-9_]*)\s*\}\}")
+# A name in a sweep, such as lr, optimizer.lr, batch-size, or Hydra's +model/size and db@backup.
+SWEEP_NAME = r"\+{0,2}[A-Za-z_][A-Za-z0-9_]*(?:[-./@][A-Za-z0-9_]+)*"
+PLACEHOLDER = re.compile(rf"\{{\{{\s*({SWEEP_NAME})\s*\}}\}}")
 # Those that `grace` may send, with their numbers on Linux.
 SIGNALS = {
     "TERM": 15,
@@ -23,6 +25,11 @@ SIGNALS = {
     "URG": 23,
     "XCPU": 24,
 }
+
+
+def variable_of(name: str) -> str:
+    """The environment variable that holds the value of a name in a sweep."""
+    return name if name.isidentifier() else re.sub(r"\W", "_", name.lstrip("+"))
 
 
 class Mount(Struct, frozen=True):
@@ -104,6 +111,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     nodes: int = 1
     hosts: tuple[str, ...] = ()  # any of these
     native: dict[str, tuple[str, ...]] = {}  # options, by scheduler
+    # Set by `checked`: the keys whose text has placeholders to fill in. env.NAME is a variable.
+    expands: tuple[str, ...] = ()
     # No key sets these. Readers of native files do.
     spread: bool = True  # the command runs on every node, not on the first alone
     hand_over: bool = True  # off, a task sees the GPUs just as the scheduler left them
@@ -158,6 +167,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def variables(self) -> tuple[str, ...]:
         """The names whose values differ from task to task."""
         return tuple(self.rows[0] if self.rows else self.sweep)
+
+    def params(self, task: int) -> dict[str, str]:
+        """What sets one task apart: the sweep's values, or its line of `commands`."""
+        return {"command": self.commands[task]} if self.commands else dict(self.values(task))
 
     def values(self, task: int) -> Mapping[str, str]:
         """The sweep's values for one task."""

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from gpulane.errors import BadInput
 from gpulane.job.model import PLACEHOLDER, Job, variable_of
 
 if TYPE_CHECKING:
@@ -66,7 +65,7 @@ def with_placeholders(described: Description) -> Description:
     job = described.job
     _check_other_keys(described)
     texts = [(key, text) for key, text in _texts(job) if "{{" in text]
-    own = [(key, text) for key, text in texts if _is_own(described, key)]
+    own = [(key, text) for key, text in texts if is_own(described, key)]
     expands = tuple(dict.fromkeys(key for key, text in own if known_in(text, job)))
     if expands != job.expands:
         described = replace(described, job=replace(job, expands=expands))
@@ -77,7 +76,7 @@ def with_placeholders(described: Description) -> Description:
         words = [*job.outputs, *job.discard, *(text for _, text in own)]
         words += job.command if isinstance(job.command, tuple) else ()
         warnings += _unknown_names(job, words)
-        left = [text for key, text in texts if not _is_own(described, key)]
+        left = [text for key, text in texts if not is_own(described, key)]
         left += [job.as_written.script or ""] if job.as_written else []
         warnings += [
             f"{{{{{name}}}}} stays as it is in a scheduler's own file: write "
@@ -95,10 +94,12 @@ def _texts(job: Job) -> Iterator[tuple[str, str]]:
     yield from ((f"env.{name}", value) for name, value in job.env.items())
 
 
-def _is_own(described: Description, key: str) -> bool:
+def is_own(described: Description, key: str) -> bool:
     """Whether this key was written for gpulane, and is not the text of a scheduler's own file."""
     if described.format == "gpulane" and not described.job.as_written:
         return True
+    if key == "command" and (arguments := described.keys.get("args")):
+        return bool(known_in(str(arguments.plain()), described.job))
     key, _, name = key.partition(".")
     given = described.keys.get(key)
     return given is not None and (not name or (isinstance(given.data, dict) and name in given.data))
@@ -111,7 +112,7 @@ def _check_other_keys(described: Description) -> None:
     for key, fix in _SAME_FOR_ALL.items():
         value = mounts if key == "mounts" else getattr(job, key) or ""
         names = known_in(value if isinstance(value, str) else "\0".join(value), job)
-        if names and key in described.places and _is_own(described, key):
+        if names and key in described.places and is_own(described, key):
             problem = f"{{{{{names[0]}}}}} can't stand in '{key}', which is the same for all tasks"
             raise described.error(key, problem, fix)
 
@@ -135,18 +136,15 @@ def _check_shell_text(described: Description) -> None:
         if (name, limit) not in passed:
             if problem := _problem(job, name, limit):
                 variable = variable_of(name) if name in job.variables else "GPULANE_TASK"
-                raise _refusal(described, key, place + problem, limit.fix, variable)
+                fix = limit.fix.replace("$NAME", f"${variable}")
+                raise described.error(key, place + problem, fix)
             passed.add((name, limit))
-
-
-def _refusal(described: Description, key: str, problem: str, fix: str, variable: str) -> BadInput:
-    return described.error(key, problem, fix.replace("$NAME", f"${variable}"))
 
 
 def _limits(described: Description) -> Iterator[tuple[str, str, str, Limit]]:
     """Each limit on a placeholder's values: its key, words for its place, its name and itself."""
     job = described.job
-    words = job.command if isinstance(job.command, tuple) and _is_own(described, "command") else ()
+    words = job.command if isinstance(job.command, tuple) and is_own(described, "command") else ()
     if not (job.expands or any(known_in(word, job) for word in words)):
         return
     from gpulane.job.shell_text import holes_in
@@ -155,7 +153,8 @@ def _limits(described: Description) -> Iterator[tuple[str, str, str, Limit]]:
     for at in code_of_interpreters(words, only_shells=True):
         for name in known_in(words[at], job) if at != INPUT else ():
             yield "command", "", name, CODE
-    texts = [(key, str(getattr(job, key))) for key in ("setup", "command") if key in job.expands]
+    keys = [key for key in job.expands if key in ("setup", "command")]
+    texts = [(key, str(getattr(job, key))) for key in keys]
     if "commands" in job.expands:
         texts += [("commands", line) for line in job.commands if _GLUED.search(line)]
     for key, text in texts:

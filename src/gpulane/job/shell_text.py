@@ -126,7 +126,9 @@ class _TextReader:
                     pipeline = compounds.pop()[1]
                 self._follow_test(word, is_first)
                 # A function's body or a case's branch starts a command of its own.
-                if word.source.endswith(")") and re.fullmatch(r"[\w-]*\(.*", word.source, re.DOTALL):
+                if word.source.endswith(")") and re.fullmatch(
+                    r"[\w-]*\(.*", word.source, re.DOTALL
+                ):
                     self._judge([*words, word], pipeline, writes_script)
                     words = [_ShellWord("!", "!", [])]
                 elif word.source == "{" and words and words[0].source == "function":

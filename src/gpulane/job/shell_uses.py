@@ -41,13 +41,15 @@ PATTERN = Limit(
 )
 BRACE_RANGE = Limit(None, "in {A..B}, which the shell reads first", "Use $(seq A B).")
 AFTER_DOLLAR = Limit(
-    None, "in the name of a shell variable", "It needs no $ before it. For a dollar sign, write \\$."
+    None,
+    "in the name of a shell variable",
+    "It needs no $ before it. For a dollar sign, write \\$.",
 )
 
 # What may stand before a command's program.
 _LEAD = re.compile(
     r"[!{]|if|then|elif|else|while|until|do|time|command|builtin|exec|env|nohup|nice|sudo|timeout"
-    r"|xargs|-.*|[0-9.]+[smhd]?|[A-Za-z_]\w*(\[.*\])?\+?=.*",
+    r"|xargs|srun|-.*|[0-9][0-9.]*[smhd]?|[A-Za-z_]\w*(\[.*\])?\+?=.*",
     re.DOTALL,
 )
 _SHELL = re.compile(rf"(ba|da|a|k|z|t?c|fi)?sh|{EXPANSION}")  # such as "$SHELL"
@@ -97,7 +99,9 @@ def _of_program(words: Sequence[str], first: int) -> Iterator[tuple[int, Limit]]
             if HOLE in name or (re.search("[aAn]", options) and value != EXPANSION):
                 yield at, VARIABLE_NAME
     elif program in _TAKES_NAMES:
-        yield from ((at, VARIABLE_NAME) for at in (rest[:1] if program in _TAKES_NAMES[-2:] else rest))
+        yield from (
+            (at, VARIABLE_NAME) for at in (rest[:1] if program in _TAKES_NAMES[-2:] else rest)
+        )
     elif program in ("printf", "test", "["):
         named = [at + 1 for at in rest[:-1] if words[at] == "-v"]
         yield from ((at, VARIABLE_NAME) for at in named)

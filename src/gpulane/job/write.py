@@ -10,6 +10,7 @@ import yaml
 
 from gpulane.gpu.card import GpuRequest, version_text
 from gpulane.job.model import Job
+from gpulane.job.sweep_values import is_range
 from gpulane.job.units import size_text, time_text
 
 _LONGEST_INLINE_LIST = 80  # characters
@@ -108,6 +109,8 @@ def _node(value: object, *, is_in_list: bool = False) -> yaml.Node:
         style = '"'  # bare, these would mean no value, a merge or a line break
     elif "\n" in text:
         style = "|"
+    elif is_range(text):
+        style = '"'
     return yaml.ScalarNode(_Dumper.DEFAULT_SCALAR_TAG, text, style=style)
 
 

@@ -8,7 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from shlex import join, quote
 
-from gpulane.job.model import PLACEHOLDER, Job
+from gpulane.job import placeholders
+from gpulane.job.model import PLACEHOLDER, Job, variable_of
 from gpulane.launch.shell import part
 from gpulane.launch.site import PythonUse, Run
 from gpulane.launch.starts import Span, spans_of
@@ -20,6 +21,7 @@ FIND_MODULE = (
 )
 _BLOCK_LINES = 1024
 _MOST_SPANS = 32
+_MOST_CASES = 32  # whole numbers at even steps are computed, if there are more
 _PLAIN_SHELL = re.compile(r"#!\s*(/usr)?(/local)?/bin/(env\s+)?(ba)?sh\s*")
 
 
@@ -30,10 +32,9 @@ def command_line(run: Run) -> str:
     if job.commands:  # `_gl_select` sets the task's line
         return f'_gl_exec_shell {quote(setup)}"$_gl_line"'
     if isinstance(job.command, str):
-        return f"_gl_exec_shell {quote(setup + _shell_text(job.command))}"
+        return f"_gl_exec_shell {quote(setup + _shell_text(job, job.command))}"
     if job.command and (job.setup or job.python):
-        exported = {name: name for name in job.variables}
-        words = (_word(word, {"task": "GPULANE_TASK"} | exported) for word in job.command)
+        words = (_word(word, _in_the_task(job)) for word in job.command)
         return "_gl_exec_shell " + quote(f"{setup}exec {' '.join(words)}")
     if run.interactive and not job.command:
         shell = '"$(command -v bash || echo sh)"' if job.image else '"${SHELL:-sh}"'
@@ -49,9 +50,12 @@ def environment_lines(run: Run, forwarded: tuple[str, ...]) -> Iterator[str]:
     if run.job.image:
         for name in forwarded:
             yield f'[ -z "${{{name}+set}}" ] || _gl_set {name} "${name}"'
-    yield from settings(run.job.env | {"GPULANE_JOB": run.id})
+    yield from own_settings(run.job, run.job.env | {"GPULANE_JOB": run.id})
+    copied = _read_in_the_task(run.job)
     for name in run.job.variables:
-        yield f'_gl_set {name} "$_gl_sweep_{name}"'
+        yield f'_gl_set {variable_of(name)} "${sweep_variable(name)}"'
+        if name in copied:
+            yield f'_gl_set {_in_the_task(run.job)[name]} "${sweep_variable(name)}"'
     if run.python:
         yield from _python_lines(run.python)
     if keeps_setup(run):
@@ -84,6 +88,18 @@ def settings(variables: Mapping[str, str]) -> Iterator[str]:
         yield f"_gl_set {quote(name)} {quote(value)}"
 
 
+def own_settings(job: Job, variables: Mapping[str, str]) -> Iterator[str]:
+    """As `settings`, with the task's values in those that are the job's `env`."""
+    for name, value in variables.items():
+        known = _placeholders(job) if f"env.{name}" in job.expands else {}
+        yield f"_gl_set {quote(name)} {_word(value, known)}"
+
+
+def sweep_variable(name: str) -> str:
+    """The launcher's variable for a name in the sweep."""
+    return f"_gl_sweep_{variable_of(name)}"
+
+
 def select_lines(run: Run, table: Sequence[str], *, may_seek: bool) -> Iterator[str]:
     """The body of `_gl_select POSITION`, which sets the task, its attempt and its values."""
     place = deal.shell_word() if (deal := run.deal) else "$1"
@@ -105,10 +121,24 @@ def _sweeping(job: Job) -> Iterator[str]:
     stride = job.tasks
     for name, values in job.sweep.items():
         stride //= len(values)
-        yield f"case $((gpulane_task / {stride} % {len(values)})) in"
+        place = f"gpulane_task / {stride} % {len(values)}"
+        if steps := _as_range(values):
+            yield f"{sweep_variable(name)}=$(({steps.start} + {place} * {steps.step}))"
+            continue
+        yield f"case $(({place})) in"
         for number, value in enumerate(values):
-            yield f"    {number}) _gl_sweep_{name}={quote(value)} ;;"
+            yield f"    {number}) {sweep_variable(name)}={quote(value)} ;;"
         yield "esac"
+
+
+def _as_range(values: Sequence[str]) -> range | None:
+    """The range that many values spell, if they do."""
+    ends = (*values[:2], values[-1])
+    if len(values) <= _MOST_CASES or not all(re.fullmatch("-?[0-9]{1,9}", end) for end in ends):
+        return None
+    start, step = int(values[0]), int(values[1]) - int(values[0]) or 1
+    steps = range(start, start + step * len(values), step)
+    return steps if all(map(str.__eq__, values, map(str, steps))) else None
 
 
 def _seeking(table: Sequence[str]) -> Iterator[str]:
@@ -147,9 +177,9 @@ def _table_lines(run: Run) -> Iterator[str]:
         task, attempt = run.start_at(position)
         values = {"gpulane_task": str(task), "gpulane_attempt": str(attempt)} if lists_tasks else {}
         if job.rows:
-            values |= {f"_gl_sweep_{name}": value for name, value in job.rows[task].items()}
+            values |= {sweep_variable(name): value for name, value in job.rows[task].items()}
         if job.commands:
-            values["_gl_line"] = job.commands[task]
+            values["_gl_line"] = placeholders.command_of(job, task)
         line = " ".join(f"{name}={quote(value)}" for name, value in values.items())
         yield line.replace("\n", "'\"$_gl_newline\"'")
 
@@ -163,7 +193,8 @@ def setup_text(job: Job) -> str:
     activation = part("python_activate.sh") if job.python else ""
     if not job.setup:
         return activation
-    setup = f"{activation}set -e\n{job.setup}\nset +e\n"
+    lines = placeholders.in_shell(job, "setup", job.setup, _in_the_task(job).__getitem__)
+    setup = f"{activation}set -e\n{lines}\nset +e\n"
     if job.python:  # a module that it loads may have put another Python first
         setup += "PATH=${VIRTUAL_ENV:-${CONDA_PREFIX:-$GPULANE_PYTHON}}/bin:$PATH\n"
     return f"{FIND_MODULE}\n{setup}" if uses_modules(job.setup) else setup
@@ -175,18 +206,35 @@ def keeps_setup(run: Run) -> bool:
     return not run.interactive and (bool(run.job.setup) or builds_python)
 
 
-def _shell_text(text: str) -> str:
+def _shell_text(job: Job, text: str) -> str:
     """The shell that runs a script. One whose #! line names another program is handed to that."""
-    first_line = text.partition("\n")[0]
+    first_line, variables = text.partition("\n")[0], _in_the_task(job)
+    if is_shell := placeholders.is_shell(text):
+        text = placeholders.in_shell(job, "command", text, variables.__getitem__)
     if not first_line.startswith("#!") or _PLAIN_SHELL.fullmatch(first_line):
         return text
     interpreter = " ".join(map(quote, first_line[2:].strip().split(None, 1)))
-    return f"{part('interpreter.sh')}_gl_interpret {quote(text)} {interpreter}"
+    script = _word(text, variables if "command" in job.expands and not is_shell else {})
+    return f"{part('interpreter.sh')}_gl_interpret {script} {interpreter}"
 
 
 def _placeholders(job: Job) -> dict[str, str]:
     """The launcher's variable for each placeholder."""
-    return {"task": "gpulane_task"} | {name: f"_gl_sweep_{name}" for name in job.variables}
+    return {"task": "gpulane_task"} | {name: sweep_variable(name) for name in job.variables}
+
+
+def _in_the_task(job: Job) -> dict[str, str]:
+    """The variable for each placeholder in the task's own shell, which may change the usual one."""
+    copies = {name: f"_gpulane_value_{variable_of(name)}" for name in job.variables}
+    return {"task": "GPULANE_TASK"} | copies
+
+
+def _read_in_the_task(job: Job) -> set[str]:
+    """The placeholders that the task's own shell fills in."""
+    texts = [str(getattr(job, key)) for key in ("setup", "command") if key in job.expands]
+    if isinstance(job.command, tuple) and (job.setup or job.python):
+        texts += job.command
+    return {name for text in texts for name in PLACEHOLDER.findall(text)}
 
 
 def _word(text: str, variables: Mapping[str, str]) -> str:

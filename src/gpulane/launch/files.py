@@ -18,6 +18,7 @@ from msgspec import Struct
 
 from gpulane.job.model import PLACEHOLDER, Job
 from gpulane.job.task import Task
+from gpulane.launch.command import sweep_variable
 from gpulane.launch.shell import assign, function, part, path_word
 from gpulane.launch.site import Followed, Run, Site
 
@@ -221,7 +222,7 @@ def _patterns(job: Job, value_of: Callable[[str], str]) -> str:
 
 
 def _variable(job: Job, name: str) -> str:
-    return f'"$_gl_sweep_{name}"' if name in job.variables else '"$gpulane_task"'
+    return f'"${sweep_variable(name)}"' if name in job.variables else '"$gpulane_task"'
 
 
 def _is_inside(path: str) -> bool:

@@ -11,6 +11,7 @@ from gpulane.client.reports import Shown
 from gpulane.config import limits
 from gpulane.config.text import Text, decode
 from gpulane.errors import BadInput, GpulaneError, Unreachable
+from gpulane.job.sweep_values import split_values
 from gpulane.schedulers.registry import schedulers
 from gpulane.web.forms import Field, Form, assignments, lines, words
 from gpulane.web.visit import Visit, route
@@ -23,10 +24,7 @@ _MAY_HAVE_ARRIVED = (
 
 def _sweep(text: str) -> dict[str, list[str]]:
     """Read lines of NAME=A,B,..."""
-    return {
-        name: [value.strip() for value in values.split(",")]
-        for name, values in assignments(text).items()
-    }
+    return {name: split_values(values, strips=True) for name, values in assignments(text).items()}
 
 
 _SHARED = (

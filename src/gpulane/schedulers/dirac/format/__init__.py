@@ -67,6 +67,7 @@ FORMAT = Format(
     surroundings=_surroundings,
     write=_write,
     merge_native=_merge_native,
+    fills_native=True,
     restate=_restate,
     streams="returned",
     needs_outputs_listed=True,

@@ -9,7 +9,7 @@ from gpulane.errors import Refused
 from gpulane.formats import batch_script, script, template
 from gpulane.formats.writer import Writing
 from gpulane.job.directives import Streams
-from gpulane.job.model import PLACEHOLDER, Job
+from gpulane.job.model import PLACEHOLDER, Job, variable_of
 
 # Runs a script that is given with escapes for all that a JDL string can't hold.
 RUN_ESCAPED = "-c '. <(IFS= && set -f && printf %b $0)' "
@@ -66,11 +66,11 @@ def for_each_task(lines: Iterable[str], job: Job, tasks: Sequence[int]) -> Itera
         if len(values) == 1 and not _UNSAFE.search(values[0]):
             return values[0]
         jdl_list(values)  # refuses what JDL can't hold
-        columns[name] = values
-        return f"%({name})s"
+        columns[variable_of(name)] = values
+        return f"%({variable_of(name)})s"
 
     for line in lines:
-        line = re.sub(r"= (\{\{\w+\}\})$", r'= "\1"', line)
+        line = re.sub(rf"= ({PLACEHOLDER.pattern})$", r'= "\1"', line)
         yield template.rendered(template.from_placeholders(line, job.variables), str, reference)
     yield from (f"Parameters.{name} = {jdl_list(values)}" for name, values in columns.items())
 

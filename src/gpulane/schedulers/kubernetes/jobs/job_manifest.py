@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
+from gpulane.formats import template
 from gpulane.gpu.card import GpuRequest
-from gpulane.job.model import Job, Mount
+from gpulane.job.model import Job, Mount, variable_of
 from gpulane.launch.image import needs_apptainer
 from gpulane.launch.script import launcher
 from gpulane.launch.shell import script_beside, text_beside
@@ -16,7 +17,12 @@ from gpulane.launch.site import Run, Site
 from gpulane.schedulers.kubernetes import kueue, nodes, placement
 from gpulane.schedulers.kubernetes.connection import Manifest
 from gpulane.schedulers.kubernetes.deployments.manifests import shared_memory
-from gpulane.schedulers.kubernetes.format.write import resources, with_fragments, with_own_fields
+from gpulane.schedulers.kubernetes.format.write import (
+    literal,
+    resources,
+    with_fragments,
+    with_own_fields,
+)
 from gpulane.schedulers.kubernetes.jobs import failure_policy, native
 from gpulane.schedulers.kubernetes.jobs.labels import (
     FAILURES,
@@ -448,8 +454,13 @@ def _add_own_command(run: Run, spec: Manifest, main: Manifest) -> None:
     if not job.as_written:
         variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
     main["env"] = [{"name": name, "value": value} for name, value in variables.items()]
-    counters = ("GPULANE_TASK", *job.variables)
+    counters = ("GPULANE_TASK", *map(variable_of, job.variables))
     main["env"] += _from_fields(dict.fromkeys(counters, f"metadata.annotations['{INDEX}']"))
+    for name, value in job.env.items():
+        if f"env.{name}" in job.expands:  # each placeholder here is the task's number
+            text = template.from_placeholders(value, job.variables)
+            text = template.rendered(text, literal, lambda _: "$(GPULANE_TASK)")
+            main["env"].append({"name": name, "value": text})
     main["envFrom"] = [{"secretRef": {"name": round_name(run)}}]
     if run.has_remote_workdir:
         main["workingDir"] = job.workdir

@@ -12,8 +12,7 @@ import msgspec
 
 from gpulane.errors import GpulaneError, Refused, Unreachable
 from gpulane.job.model import Job
-from gpulane.launch.command import python_defaults
-from gpulane.launch.script import secrets_script
+from gpulane.launch.command import own_settings, python_defaults
 from gpulane.launch.site import Run
 from gpulane.schedulers.kubernetes import card_labels, devices
 from gpulane.schedulers.kubernetes.connection import Address, ApiServer, Manifest, Rejected
@@ -411,7 +410,8 @@ def _secret_content(submission: Submission, request: KubernetesRequest) -> dict[
     if not has_launcher(run):
         return {name: os.fsencode(value) for name, value in variables.items()}
     # The job's own PATH or LD_LIBRARY_PATH must not hide the driver.
-    texts = request.scripts | {"secrets.sh": f"{secrets_script(variables)}keep_driver_in_reach\n"}
+    lines = (*own_settings(run.job, variables), "keep_driver_in_reach", "")
+    texts = request.scripts | {"secrets.sh": "\n".join(lines)}
     content = {name: os.fsencode(text) for name, text in texts.items()}
     room = _SECRET_BYTES - sum(map(len, content.values()))
     if room < 0:
