@@ -50,13 +50,16 @@ def fullest(scheduler):
 
 
 @pytest.mark.skipif(not shutil.which("shellcheck"), reason="needs shellcheck")
-@pytest.mark.parametrize("scheduler", [*LAUNCHERS, "as written"])
+@pytest.mark.parametrize("scheduler", [*LAUNCHERS, "as written", "direct"])
 def test_each_scheduler_s_launcher_is_posix_sh(scheduler):
     # Left out: variables that only some jobs use, and files that exist only on the node.
     check = ["shellcheck", "--shell=sh", "--severity=warning", "--exclude=SC2034,SC1090", "-"]
     script = AsWritten(file_name="job", keys=("streams",), script="true")
     written = Run(id="7", token="t", job=Job(command="true", as_written=script, hand_over=False))
     text = fullest(scheduler) if scheduler in LAUNCHERS else LAUNCHERS["slurm"](written)
+    if scheduler == "direct":
+        large = Run(id="7", token="t", job=Job(command="true", array=100))
+        text = launcher(large, Site(folder="/job", workdir="/", started_by="queue"))
     done = subprocess.run(check, input=text, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout
 

@@ -18,6 +18,7 @@ from gpulane.launch.use import sampler_lines
 
 KILL_DELAY_S = 5  # between SIGTERM and SIGKILL, for a job that names no grace
 _CLAIM_PATIENCE_S = 120
+_MANY_TASKS = 100
 _SHARED_MEMORY_MIB = 8192  # the runtimes' 64 MB is too little for PyTorch's loaders
 # What `gpulane_meet_at` exports, which a container gets too. torchrun reads the PET_ ones.
 _RENDEZVOUS = (
@@ -75,6 +76,8 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
         yield from ("to_files", "queued")
         if run.job.command_nodes > 1:
             yield from ("record", "simulated_nodes")
+        elif _starts_directly(run, site):
+            yield "direct"
     else:
         yield from ("begin", "to_stream" if site.streams else "to_files", "record", "unit")
         yield "sampler"
@@ -99,6 +102,17 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
         yield from ("cards", "gpus" if _hands_over(run.job, site) else "given_gpus")
     elif site.started_by == "scheduler":
         yield "no_gpus"
+
+
+def _starts_directly(run: Run, site: Site) -> bool:
+    """Whether sh/direct.sh suits the job: many tasks, that need nothing but their command.
+
+    Few tasks would gain nothing, and dash adds a word such as "Killed" to the log of a command
+    that it has started so.
+    """
+    job = run.job
+    needs_more = job.image or job.time_s or job.setup or job.as_written or run.python
+    return run.count >= _MANY_TASKS and site.workdir is not None and not needs_more
 
 
 def _starting(run: Run) -> Iterator[str]:

@@ -81,7 +81,7 @@ def lone_sampler(job: Job, *, simulated: bool, reader: Sequence[str]) -> str:
             function("_gl_ask_driver", [f'{join(reader)} "$_gl_uuids" "$@"']),
             function("gpulane_note", ['echo "$gpulane_task $gpulane_attempt $1 $2"']),
             assign(newline="\n"),
-            "gpulane_task=$1 gpulane_attempt=$2 _gl_tree=$3 _gl_uuids=$4",
+            "gpulane_task=$1 gpulane_attempt=$2 _gl_tree=$3 _gl_uuids=$4 _gl_lane=$5",
             '_gl_mark $((_gl_tree + 1)); _gl_sample "$5" "$6" </dev/null; exit\n',
         ]
     )

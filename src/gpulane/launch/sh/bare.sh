@@ -12,13 +12,16 @@ _gl_set() {
     esac
 }
 
+_gl_export_gpus() {
+    [ -n "$_gl_hand_over" ] || return 0
+    export CUDA_VISIBLE_DEVICES="$_gl_devices" NVIDIA_VISIBLE_DEVICES="${_gl_uuids:-none}"
+    export CUDA_DEVICE_ORDER=PCI_BUS_ID
+}
+
 # Replaces this process with a command, which gets the task's variables and GPUs.
 _gl_exec() {
     _gl_task_environment
-    if [ -n "$_gl_hand_over" ]; then
-        export CUDA_VISIBLE_DEVICES="$_gl_devices" NVIDIA_VISIBLE_DEVICES="${_gl_uuids:-none}"
-        export CUDA_DEVICE_ORDER=PCI_BUS_ID
-    fi
+    _gl_export_gpus
     case $1 in
         */*) ;;
         *) command -v -- "$1" >/dev/null ||
@@ -36,6 +39,7 @@ _gl_exec() {
 # As `_gl_exec`, for shell text. Bash runs it, where the node has that.
 _gl_exec_shell() {
     for _gl_shell in /bin/bash /usr/bin/bash /usr/local/bin/bash /bin/sh; do
-        [ ! -x "$_gl_shell" ] || _gl_exec "$_gl_shell" -c "$1" gpulane
+        [ ! -x "$_gl_shell" ] || break
     done
+    _gl_exec "$_gl_shell" -c "$1" gpulane
 }

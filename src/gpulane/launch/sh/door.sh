@@ -13,9 +13,8 @@ _gl_open_door() {
     export _gpulane_dir="$_gl_dir" _gpulane_launcher="$_gl_script" _gpulane_work="$PWD"
     export _gpulane_image="${gpulane_image-}"
     {
-        printf '%s\n' "# $gpulane_task ${gpulane_node_rank:-0} $_gl_tree $_gl_table_line" \
-            "gpulane_position=$gpulane_position gpulane_attempt=$gpulane_attempt _gl_host_pid=$$" \
-            "_gl_devices='$_gl_devices' _gl_uuids='$_gl_uuids' _gl_port=${_gl_port-}" \
+        _gl_print_door_head
+        printf '%s\n' "_gl_devices='$_gl_devices' _gl_uuids='$_gl_uuids' _gl_port=${_gl_port-}" \
             "_gl_name_suffix=${_gl_name_suffix-}" \
             "_gl_witness=${_gl_witness-} _gl_data_guard=${_gl_data_guard-} _gl_used=${_gl_runtime-}"
         export -p
@@ -23,6 +22,12 @@ _gl_open_door() {
     } 1<>"$_gl_door"
     unset _gpulane_dir _gpulane_launcher _gpulane_work _gpulane_image
 } 2>/dev/null
+
+# Prints the lines that name the attempt. Their width is fixed, so they can be overwritten alone.
+_gl_print_door_head() {
+    printf '%-99s\n' "# $gpulane_task ${gpulane_node_rank:-0} $_gl_tree $_gl_table_line ${_gl_lane-}" \
+        "gpulane_position=$gpulane_position gpulane_attempt=$gpulane_attempt _gl_host_pid=$$"
+}
 
 # Tells the task's shell, or a guest's, of the file for what `setup` has left. A guest enters the very
 # container of Docker or Podman, so the file lies in there. Any other mounts _gl_setup_file.

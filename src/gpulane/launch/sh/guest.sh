@@ -15,7 +15,7 @@ _gl_refuse() {
 # Sets _gl_door, _gl_tree and _gl_table_line, and _gl_process to one of the task's processes.
 _gl_find_door() {
     for _gl_door in "$PWD"/running.*; do
-        read -r _gl_rest _gl_task _gl_rank _gl_tree _gl_table_line <"$_gl_door" || continue
+        read -r _gl_rest _gl_task _gl_rank _gl_tree _gl_table_line _gl_lane <"$_gl_door" || continue
         [ "$_gl_task $_gl_rank" = "$_gl_guest_task $_gl_guest_node" ] || continue
         _gl_find_process && return 0
     done 2>/dev/null
@@ -23,7 +23,7 @@ _gl_find_door() {
 }
 
 _gl_find_process() {
-    _gl_process=$(_gl_marked "$_gl_tree" | sort -n | head -n 1)
+    _gl_process=$(_gl_marked "$_gl_tree" | grep -vx "${_gl_lane:-0}" | sort -n | head -n 1)
     [ -n "$_gl_process" ]
 }
 

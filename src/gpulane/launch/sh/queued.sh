@@ -13,6 +13,13 @@ _gl_goes_on_here() {
     )
 }
 
+# Runs the attempt's command, and gives its exit code. direct.sh has a quicker way for some jobs.
+_gl_run() {
+    (exec 6>&- 7<&-; _gl_start)
+} 2>/dev/null
+
+_gl_choose_way() { :; }
+
 _gl_main() {
     before_unit "$@"
     _gl_open_record queue
@@ -21,6 +28,7 @@ _gl_main() {
     _gl_devices=$1 _gl_uuids=$2
     case $_gl_devices in *,*) _gl_choose_port "" check ;; *) _gl_choose_port "" "" ;; esac
     exec 7<&0 6>&1 </dev/null >&2
+    _gl_choose_way
     while read -r gpulane_position _gl_number _gl_tree <&7; do
         _gl_select "$gpulane_position"
         gpulane_attempt=$_gl_number gpulane_timed_out='' gpulane_problem=''
@@ -28,7 +36,7 @@ _gl_main() {
         _gl_before
         gpulane_code=143
         if [ -z "$gpulane_stopping" ]; then
-            { (exec 6>&- 7<&-; _gl_start); } 2>/dev/null
+            _gl_run
             gpulane_code=$?
         fi
         _gl_linger

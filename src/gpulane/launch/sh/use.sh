@@ -31,7 +31,7 @@ _gl_follow() {
 # Prints the ids of the task's processes. Those in Docker have the mark that engine.sh gives them.
 _gl_sampled() {
     grep -lsa -E "^Max file locks +($_gl_tree|$((_gl_tree % 1000000000000000000))) |GPULANE_MARK=$_gl_tree" \
-        /proc/[0-9]*/limits /proc/[0-9]*/environ | cut -d/ -f3 | sort -un
+        /proc/[0-9]*/limits /proc/[0-9]*/environ | sed "s,^/proc/,,; s,/.*,,; /^${_gl_lane:-0}\$/d" | sort -un
 }
 
 # Prints the processes' times and memory. Their sizes come twice, to show which have let go meanwhile.

@@ -54,9 +54,9 @@ class Running:
             if self.pid and (self.is_child or processes.is_launcher(self.pid, self.lane_name)):
                 with suppress(ProcessLookupError):
                     os.kill(self.pid, signal.SIGTERM)
-            processes.signal_marked(self.mark, signal.SIGTERM)
+            processes.signal_marked(self.mark, signal.SIGTERM, spared=self.pid)
         elif time.monotonic() >= self.kill_at:
-            processes.kill_marked(self.mark)
+            processes.kill_marked(self.mark, spared=self.pid)  # a lane may bear the mark too
 
     def end_leftovers(self) -> None:
         """Kill what its command left running, and its clock and its sampler."""

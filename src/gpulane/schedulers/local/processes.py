@@ -32,18 +32,18 @@ def marked(mark: int) -> list[int]:
     return found
 
 
-def signal_marked(mark: int, signal: int) -> bool:
-    """Signal every marked process, and say whether there was any."""
-    pids = marked(mark)
+def signal_marked(mark: int, signal: int, spared: int | None = None) -> bool:
+    """Signal every marked process but the one `spared`, and say whether there was any."""
+    pids = [pid for pid in marked(mark) if pid != spared]
     for pid in pids:
         with suppress(OSError):
             os.kill(pid, signal)
     return bool(pids)
 
 
-def kill_marked(mark: int) -> None:
+def kill_marked(mark: int, spared: int | None = None) -> None:
     for _ in range(_KILL_ROUNDS):  # some may fork in between
-        if not signal_marked(mark, 9):
+        if not signal_marked(mark, 9, spared):
             return
 
 
