@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from gpulane.checks.probe.run import probe as probe
     from gpulane.checks.verify.run import verify as verify
     from gpulane.client.api import Client as Client
+    from gpulane.client.checkout import Checkout as Checkout
     from gpulane.client.cluster.api import apply_cluster as apply_cluster
     from gpulane.client.cluster.api import cluster_history as cluster_history
     from gpulane.client.cluster.api import cluster_schema as cluster_schema
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from gpulane.client.reports import TargetInfo as TargetInfo
     from gpulane.client.reports import TaskFile as TaskFile
     from gpulane.client.reports import TimedOut as TimedOut
+    from gpulane.client.results.rows import TaskResult as TaskResult
     from gpulane.cluster.changes import Consequence as Consequence
     from gpulane.cluster.changes import StepFailed as StepFailed
     from gpulane.diagnosis.report import Cell as Cell
@@ -78,6 +80,8 @@ _MODULES = {
     "diagnosis.report": ("Cell", "Check", "Report"),
     "checks.verify.run": ("verify",),
     "client.api": ("Client",),
+    "client.checkout": ("Checkout",),
+    "client.results.rows": ("TaskResult",),
     "client.cluster.api": (
         "apply_cluster",
         "cluster_history",

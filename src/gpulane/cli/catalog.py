@@ -13,6 +13,7 @@ GROUPS = {
         "exec": "Run a command or a shell beside a running task, on its GPUs",
         "forward": "Bring a running task's ports to this machine",
         "why": "Explain why a job waits or failed",
+        "results": "List each task's values with its metrics, and rank them",
         "files": "List what a job's tasks wrote, and where it is",
         "fetch": "Bring back a job's outputs, or anything else that it wrote",
         "cancel": "End jobs, with all their processes and containers",
@@ -21,7 +22,7 @@ GROUPS = {
         "clean": "Forget jobs that have ended",
     },
     "Files and images": {
-        "show": "Print a job file as gpulane reads it",
+        "show": "Print a job file as gpulane reads it, or a job as it was submitted",
         "convert": "Write a job file in another scheduler's format",
         "image": "Build an Apptainer image",
     },

@@ -102,7 +102,8 @@ def _split_off_command(words: list[str]) -> tuple[str, list[str]]:
 def _parse(name: str, words: list[str], arguments: argparse.Namespace) -> None:
     """Fill `arguments` from a command's words.
 
-    A command that sets the default `takes_command` gets the words after -- as `trailing`.
+    A command that sets the default `takes_command` gets the words after -- as `trailing`. One that
+    sets `takes_dashed_value` names a flag whose value may start with a dash.
     """
     parser = parser_for(name)
     advice = f"See 'gpulane {name} --help'."
@@ -112,6 +113,10 @@ def _parse(name: str, words: list[str], arguments: argparse.Namespace) -> None:
         if "--" in words:
             at = words.index("--")
             words, arguments.trailing = words[:at], words[at + 1 :]
+    if flag := parser.get_default("takes_dashed_value"):
+        for at in reversed(range(len(words) - 1)):
+            if words[at] == flag and not words[at + 1].startswith("--"):
+                words = [*words[:at], f"{flag}={words[at + 1]}", *words[at + 2 :]]
     is_mixed = parser.get_default("mixes_words")  # flags may stand between its other words
     parse = parser.parse_known_intermixed_args if is_mixed else parser.parse_known_args
     _, strays = parse(words, arguments)

@@ -47,6 +47,7 @@ from gpulane.targets.contract import AnyTarget, SiteAdvice
 
 if TYPE_CHECKING:
     from gpulane.client.forwarding import Forwarding
+    from gpulane.client.results.rows import TaskResult
     from gpulane.cluster.survey import SiteSurvey
     from gpulane.schedulers.kubernetes.deployments.api import Deployments
     from gpulane.schedulers.local.target import LocalTarget
@@ -114,8 +115,15 @@ class Client:
 
     # Starting jobs.
 
-    def show(self, file: Source = None, *, on: On = None, **keys: object) -> Shown:
-        """The job as gpulane reads it. Here and below, `keys` override the file's keys."""
+    def show(self, file: Source | int = None, *, on: On = None, **keys: object) -> Shown:
+        """The job as gpulane reads it. Here and below, `keys` override the file's keys.
+
+        A number, or text that names no file, stands for a job, as in `submitted`.
+        """
+        if isinstance(file, int) or (isinstance(file, str) and not _is_a_file(file)):
+            with self._resources.context() as context:
+                job = _job_to_show(context, str(file), keys)
+            return self.submitted(job)
         with self._resources.context() as context:
             described = _describe(context, file, keys, on, runs=False)
         return shown(checked(described, needs_command=described.format == "gpulane"))
@@ -271,6 +279,42 @@ class Client:
         """What the job asks for, as it was submitted."""
         with self._resources.context() as context:
             return context.store.run(_known(context, job)).job
+
+    def submitted(self, job: JobId) -> Shown:
+        """The job as it was given, with the git commit and the changes that it came from."""
+        from gpulane.client.submitted import as_submitted
+
+        with self._resources.context() as context:
+            return as_submitted(context, _known(context, job))
+
+    def diff(self, job: JobId, *, round: int = 1) -> bytes:
+        """The uncommitted changes that the job came from, for `git apply`. A retry is round 2."""
+        from gpulane.client.submitted import diff_of
+
+        with self._resources.context() as context:
+            return diff_of(context, _known(context, job), round)
+
+    def results(
+        self,
+        job: JobId,
+        *,
+        file: str | os.PathLike[str] | None = None,
+        sort: str | None = None,
+        descending: bool = False,
+        refresh: bool = True,
+    ) -> list[TaskResult]:
+        """Each task's values and the metrics in its `file`, which by default is the obvious one.
+
+        `sort` names a metric or a value. With a minus before it, the largest comes first.
+        """
+        from gpulane.client.results.rows import ranked, results
+
+        with self._resources.context() as context:
+            stored = _recovered(context, job) if refresh else _known(context, job)
+            _poll_with_notices(context, [stored] if refresh else [])
+            pattern = None if file is None else os.fspath(file)
+            rows = results(context, context.store.find(stored.id), pattern)
+        return ranked(rows, sort or "task", descending=descending)
 
     def why(self, job: JobId, *, refresh: bool = True) -> Explanation:
         """Why the job waits or failed, and what would change that."""
@@ -659,6 +703,24 @@ def _describe(
 
     bound_for = context.named(on).entry.scheduler if runs and file is not None else None
     return describe(file, keys, ask, bound_for)
+
+
+def _is_a_file(name: str) -> bool:
+    """Whether the name can be read as a file. A folder often has the name of a job."""
+    return name == "-" or (os.path.exists(name) and not os.path.isdir(name))
+
+
+def _job_to_show(context: Context, name: str, keys: Mapping[str, object]) -> str:
+    """The id of the job that a name which is no file's stands for."""
+    try:
+        job = context.store.find(name).id
+    except BadInput:
+        fix = f"'gpulane status' lists your jobs. To show a program, put it after --: -- {name}"
+        raise BadInput("there is no such job file, and no such job", where=name, fix=fix) from None
+    if keys:
+        fix = f"'gpulane rerun {job} --dry-run' takes them."
+        raise BadInput(f"job {job} is shown as it was submitted, so it takes no keys", fix=fix)
+    return job
 
 
 def _known(context: Context, job: JobId) -> StoredJob:

@@ -20,6 +20,7 @@ from gpulane.job.model import Job
 from gpulane.store.folder import JobFolder
 
 _FILE = "origin.json"
+_FIRST = "origin.1.json"  # once a retry has given the job other resources
 
 
 class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -58,14 +59,21 @@ class Origin(Struct, frozen=True, kw_only=True, omit_defaults=True):
         )
 
     @classmethod
-    def saved_in(cls, folder: JobFolder) -> Origin | None:
+    def saved_in(cls, folder: JobFolder, name: str = _FILE) -> Origin | None:
         """None for a job of 0.1.0."""
         try:
-            return msgspec.json.decode(folder.read(_FILE), type=cls)
+            return msgspec.json.decode(folder.read(name), type=cls)
         except FileNotFoundError:
             return None
 
+    @classmethod
+    def first_in(cls, folder: JobFolder) -> Origin | None:
+        """As it was before any retry."""
+        return cls.saved_in(folder, _FIRST) or cls.saved_in(folder)
+
     def save(self, folder: JobFolder) -> None:
+        if os.path.exists(folder.file(_FILE)) and not os.path.exists(folder.file(_FIRST)):
+            folder.write(_FIRST, folder.read(_FILE))
         folder.write(_FILE, msgspec.json.encode(self))
 
     @property

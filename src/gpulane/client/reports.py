@@ -9,6 +9,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from gpulane.client.advice import request_hints
+from gpulane.client.checkout import Checkout, saved_checkout
 from gpulane.errors import GpulaneError
 from gpulane.job.description import Description
 from gpulane.job.reason import ReasonCode
@@ -40,6 +41,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
     is_cancelled: bool = False  # someone has asked for that, though it may not have ended yet
     has_outputs: bool = False  # some task has left outputs
     stale: bool = False  # the target didn't answer, so this is as last known
+    git: Checkout | None = None  # where it came from; lists of jobs leave it out
     hints: tuple[str, ...] = ()
     tasks: tuple[Task, ...] = ()
 
@@ -150,12 +152,19 @@ class ShownJob(Struct, frozen=True, kw_only=True):
 
 
 class Shown(Struct, frozen=True, kw_only=True):
-    """A job file as gpulane reads it."""
+    """A job file as gpulane reads it, or a job as it was submitted."""
 
     format: str
     warnings: tuple[str, ...]
     job: ShownJob
-    text: str  # the whole job, as a gpulane job file
+    text: str  # the whole job, as a gpulane job file; or a submitted native file's own text
+    # The rest is for a job that was submitted.
+    id: str | None = None
+    target: str | None = None
+    folder: str | None = None  # that it ran in or from
+    keys: dict[str, object] = {}  # those that flags gave a native file
+    git: Checkout | None = None
+    diff: str | None = None  # for reading, with secrets masked; `Client.diff` is exact
 
 
 class Conversion(Struct, frozen=True, kw_only=True):
@@ -229,6 +238,7 @@ def status_of(
         is_cancelled=job.is_cancelled,
         has_outputs=job.has_outputs,
         stale=stale,
+        git=saved_checkout(store.folder(job), job.round) if store else None,
         hints=(*_file_hints(job, tasks), *_idle_hints(tasks), *smaller),
         tasks=tasks,
     )

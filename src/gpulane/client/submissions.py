@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gpulane.client.chains import Chain, chain_of, unfinished_dependencies
+from gpulane.client.checkout import Recorder
 from gpulane.client.context import Context, On, info_of
 from gpulane.client.describing import anchored, fitted, passed_variables
 from gpulane.client.monitor import Monitor, request_cancel
@@ -208,10 +209,13 @@ def dry_run(prepared: Prepared) -> DryRun:
 def submit(context: Context, prepared: Prepared) -> StoredJob:
     """Store the job and send it. A refusal leaves no trace, and Ctrl-C cancels what was sent."""
     target = prepared.target
+    recorder = Recorder(None if prepared.has_remote_workdir else prepared.job.workdir)
     prepared.chain.bring(context, prepared.job.workdir)
     with _staged(context, prepared) as (stored, submission, request):
         try:
+            recorder.settle()
             stored = _accept(context, stored, submission.run, target.submit(submission, request))
+            recorder.save(submission.folder)
         except (Refused, BadInput):
             _forget(context, stored)
             raise
@@ -246,6 +250,8 @@ def retry(
         stored = store.find(stored.id)
         submission = _next_round(context, stored, force=force)
         run, origin = submission.run, None
+        # Only a job that runs in place has today's files in a retry.
+        recorder = Recorder(run.job.workdir if _sees_workdir(run, target) else None)
         if keys:
             job, origin = again.with_resources(context, stored, run.job, keys)
             run = replace(run, job=job)
@@ -258,14 +264,20 @@ def retry(
             context.notify(f"warning: {warning}")
         _write_round(context, stored, submission, request)
         try:
+            recorder.settle()
             receipt = target.submit(submission, request)
         except (Refused, BadInput):
             os.unlink(store.run_path(stored, submission.run.round))
             raise
         stored = _accept(context, stored, submission.run, receipt)
+        recorder.save(submission.folder, submission.run.round)
         if origin:
             origin.save(submission.folder)
         return stored
+
+
+def _sees_workdir(run: Run, target: AnyTarget) -> bool:
+    return target.shares_files and not run.job.self_contained
 
 
 def _next_round(context: Context, stored: StoredJob, *, force: bool) -> Submission:

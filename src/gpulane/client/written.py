@@ -45,7 +45,7 @@ class FolderListing(Struct, frozen=True, kw_only=True):
         }
 
 
-def _runs_in_place(run: Run, target: AnyTarget) -> bool:
+def runs_in_place(run: Run, target: AnyTarget) -> bool:
     """Whether the job is known to give its tasks no folders."""
     return not run.job.self_contained and (target.shares_files or run.has_remote_workdir)
 
@@ -55,7 +55,7 @@ def listings(context: Context, job: StoredJob, only: int | None = None) -> Itera
     if only is not None:
         job.check_task(only)
     store, run, target = context.store, context.store.run(job), context.target(job.target)
-    if _runs_in_place(run, target):
+    if runs_in_place(run, target):
         return
     copies = Copies(store.database, job.id)
     every = store.tasks(job) if only is None else [store.task(job, only)]
@@ -108,7 +108,7 @@ def files(context: Context, job: StoredJob, only: int | None = None) -> list[Tas
 
 def _why_no_files(context: Context, job: StoredJob) -> str:
     run = context.store.run(job)
-    if _runs_in_place(run, context.target(job.target)):
+    if runs_in_place(run, context.target(job.target)):
         return f"runs in place, in {run.job.workdir}"
     if job.has_ended:
         return "keeps no files"

@@ -94,6 +94,9 @@ def _print_heading(job: JobStatus) -> None:
     print(f"Job {job.id}{name} on {place_of(job)}{native}: {coloured(job.state)}{stale}")
     if job.reason:
         print(f"Reason: {printable(job.reason)}")
+    if job.git:
+        retried = "".join(f"; retried at {retry.summary}" for retry in job.git.retries[-1:])
+        print(f"Commit: {printable(job.git.summary + retried)}")
     if job.size > 1:
         print(f"Tasks: {tally(job)}")
     print()

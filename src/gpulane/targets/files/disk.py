@@ -66,12 +66,16 @@ class Disk(Struct, frozen=True, kw_only=True):
         self._run(files.packing_script(job, self.folder, tasks), lambda data: None)
 
     @contextmanager
-    def reading(self, names: Sequence[str]) -> Iterator[tarfile.TarFile]:
-        """A stream of the files with these names under work/. One that is gone is left out."""
-        listed = " ".join(quote(f"./{name}") for name in names)
+    def reading(self, names: Sequence[str], within: str = "") -> Iterator[tarfile.TarFile]:
+        """A stream of the files with these names under work/. One that is gone is left out.
+
+        Given another folder as `within`, the names start from there, and links are followed.
+        """
+        listed = " ".join(quote(os.path.join(".", name)) for name in names)
+        tar = "tar -h" if within else "tar"
         script = (
-            f"cd {quote(self.folder)}/work || exit\n"
-            f"printf '%s\\0' {listed} | TAR_OPTIONS=--no-unquote xargs -0 tar -cf -"
+            f"cd {quote(within or f'{self.folder}/work')} || exit\n"
+            f"printf '%s\\0' {listed} | TAR_OPTIONS=--no-unquote xargs -0 {tar} -cf -"
         )
         reader, writer = os.pipe()
         errors: list[BaseException] = []

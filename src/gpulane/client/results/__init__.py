@@ -1,0 +1,1 @@
+"""Join each task's values with the metrics that it wrote."""
