@@ -1,0 +1,41 @@
+"""Spell a task's values on one line, for people."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from gpulane.job.task import Task
+
+_LONGEST_VALUE = 80
+_LONGEST_COMMAND = 240
+
+
+def params_text(params: Mapping[str, str]) -> str:
+    """The values as in `lr=0.1 note='a b'`, or the line of a task from `commands`."""
+    if params.keys() == {"command"}:
+        line = _shortened(params["command"].strip(), _LONGEST_COMMAND)
+        return line if line.isprintable() else repr(line)
+    return " ".join(f"{name}={_value_text(value)}" for name, value in params.items())
+
+
+def task_label(task: Task) -> str:
+    """The task's number and any values, as in `3 (lr=0.1)`."""
+    return f"{task.index} ({params_text(task.params)})" if task.params else str(task.index)
+
+
+def failure_text(task: Task) -> str:
+    """How a task that failed or was lost has ended, as in `3 (lr=0.1) exited with code 1`."""
+    end = "was lost" if task.state == "lost" else "failed"
+    return f"{task_label(task)} {f'exited with code {task.exit_code}' if task.exit_code else end}"
+
+
+def _value_text(value: str) -> str:
+    text = _shortened(value, _LONGEST_VALUE)
+    is_plain = text and text.isprintable() and " " not in text and text[0] not in "'\""
+    return text if is_plain else repr(text)
+
+
+def _shortened(text: str, longest: int) -> str:
+    """The text without its middle, if it is too long. Paths and commands differ at their ends."""
+    half = (longest - 3) // 2
+    return text if len(text) <= longest else f"{text[:half]}...{text[-half:]}"

@@ -1,0 +1,75 @@
+"""Read each task's values, without holding those of a million tasks in memory.
+
+A job with very many rows or commands has them once more in its folder, as a line of JSON each.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
+
+import msgspec
+from msgspec.structs import replace
+
+from gpulane.drafts import replacing
+from gpulane.errors import StoreError
+from gpulane.job.model import Job
+from gpulane.job.task import Task
+from gpulane.store.folder import JobFolder
+
+_FILE = "params.jsonl"
+_MOST_WITHOUT_FILE = 10_000
+_LINE = msgspec.json.Decoder(dict[str, str])
+
+
+def save_params(folder: JobFolder, job: Job) -> None:
+    """Write the file, if the job needs one."""
+    if len(job.rows or job.commands) > _MOST_WITHOUT_FILE:
+        with replacing(folder.file(_FILE)) as file:
+            file.writelines(msgspec.json.encode(job.params(n)) + b"\n" for n in range(job.tasks))
+
+
+def with_params(
+    folder: JobFolder, read_job: Callable[[], Job], pages: Iterable[list[Task]]
+) -> Iterator[Task]:
+    """The tasks of these pages with their `params`. Those of a damaged folder have none."""
+    params_of: Callable[[list[int]], dict[int, dict[str, str]]] | None = None
+    for page in pages:
+        try:
+            params_of = params_of or _reader(folder, read_job)
+            params = params_of([task.index for task in page])
+        except (StoreError, OSError, msgspec.DecodeError):
+            params = {}
+        yield from (replace(task, params=params[task.index]) for task in page) if params else page
+
+
+def _reader(
+    folder: JobFolder, read_job: Callable[[], Job]
+) -> Callable[[list[int]], dict[int, dict[str, str]]]:
+    """A function that gives the values of some tasks by their indices, or none if they have none."""
+    if os.path.exists(folder.file(_FILE)):
+        return _ParamsFile(folder.file(_FILE)).read
+    job = read_job()
+    if not (job.variables or job.commands):
+        return lambda indices: {}
+    return lambda indices: {index: job.params(index) for index in indices}
+
+
+class _ParamsFile:
+    """Reads on from where it last stopped, so that all the pages take one pass."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._index = self._offset = 0
+
+    def read(self, indices: list[int]) -> dict[int, dict[str, str]]:
+        index, offset = (self._index, self._offset) if min(indices) >= self._index else (0, 0)
+        found = {}
+        with open(self._path, "rb") as file:
+            file.seek(offset)
+            for wanted in sorted(set(indices)):
+                found[wanted] = _LINE.decode(next(islice(file, wanted - index, None), b""))
+                index = wanted + 1
+            self._index, self._offset = index, file.tell()
+        return found
