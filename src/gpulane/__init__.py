@@ -28,6 +28,9 @@ if TYPE_CHECKING:
     from gpulane.client.cluster.reports import Rendering as Rendering
     from gpulane.client.cluster.reports import SkippedHost as SkippedHost
     from gpulane.client.context import ClientClosed as ClientClosed
+    from gpulane.client.executor.api import Executor as Executor
+    from gpulane.client.executor.outcomes import RemoteError as RemoteError
+    from gpulane.client.executor.outcomes import WorkerFailed as WorkerFailed
     from gpulane.client.files import build_image as build_image
     from gpulane.client.files import convert as convert
     from gpulane.client.files import read_gpu_report as read_gpu_report
@@ -101,6 +104,8 @@ _MODULES = {
     ),
     "schedulers.kubernetes.deployments.api": ("Deployments", "NotAvailable"),
     "client.context": ("ClientClosed",),
+    "client.executor.api": ("Executor",),
+    "client.executor.outcomes": ("RemoteError", "WorkerFailed"),
     "client.files": ("build_image", "convert", "read_gpu_report"),
     "client.forwarding": ("Forwarding",),
     "client.images": ("BuildFailed",),

@@ -1,0 +1,1 @@
+"""`gpulane.Executor`: Python calls on workers, each of which is an ordinary job."""
