@@ -30,8 +30,9 @@ def wheel(tmp_path_factory):
 
 
 def test_the_wheel_holds_every_file_of_the_package(wheel):
-    tracked = run("git", "ls-files", "gpulane", cwd=REPOSITORY / "src").split()
+    tracked = run("git", "ls-files", cwd=REPOSITORY / "src").split()
     assert "gpulane/launch/sh/attempt.sh" in tracked
+    assert "snakemake_executor_plugin_gpulane/__init__.py" in tracked
     assert set(tracked) <= set(zipfile.ZipFile(wheel).namelist())
 
 

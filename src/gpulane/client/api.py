@@ -207,13 +207,18 @@ class Client:
             return [status_of(job, stale=job.id in stale) for job in store.newest(limit)]
 
     def refresh(self, on: str | None = None) -> None:
-        """Ask one target about all its active jobs, in one query, and store the answer."""
+        """Ask one target about all its active jobs, in one query, and store the answer.
+
+        It also asks whether the submissions that got no answer have arrived.
+        """
         name = target_name(on)
         with self._resources.context() as context:
-            submissions.recover_abandoned(context, [], lambda job: job.target.name == name)
+            errors = submissions.recover_abandoned(context, [], lambda job: job.target.name == name)
             if not (jobs := _active_on(context, name)):
                 context.named(name)  # refuses a misspelt name; jobs outlive their target's entry
             poll_or_raise(context, jobs)
+            if errors:
+                raise errors[0]
 
     def find_jobs(
         self,

@@ -371,26 +371,28 @@ def _staged(
 
 def recover_abandoned(
     context: Context, jobs: list[StoredJob], among: Callable[[StoredJob], bool] = lambda job: True
-) -> None:
+) -> list[Unreachable]:
     """Settle the submissions, and the retries of these jobs, whose client is gone.
 
-    `among` picks the submissions, since some targets may not answer.
+    `among` picks the submissions, since some targets may not answer. Gives their errors.
     """
     store = context.store
     unaccepted = list(filter(among, store.unaccepted()))
     retried = [
         job for job in jobs if job.has_ended and os.path.exists(store.run_path(job, job.round + 1))
     ]
+    errors = []
     for stale in (*unaccepted, *retried):
-        with (
-            suppress(BlockingIOError, Unreachable),
-            _sole_submitter(store.folder(stale), wait=False),
-        ):
-            stored = store.get(stale.id)  # anew, since its client may have finished meanwhile
-            if stored and stored.is_accepted:
-                _recover_retry(context, stored)
-            elif stored:
-                _recover(context, stored)
+        try:
+            with suppress(BlockingIOError), _sole_submitter(store.folder(stale), wait=False):
+                stored = store.get(stale.id)  # anew, since its client may have finished meanwhile
+                if stored and stored.is_accepted:
+                    _recover_retry(context, stored)
+                elif stored:
+                    _recover(context, stored)
+        except Unreachable as error:
+            errors.append(error)
+    return errors
 
 
 def _recover(context: Context, stored: StoredJob) -> None:

@@ -60,6 +60,10 @@ _CONSEQUENCE = re.compile(
     r"|^Set the environment variable HYDRA_FULL_ERROR|^Error executing job with overrides"
     r"|^terminate called|taking the entire process down|^Fatal Python error: Aborted"
 )
+# Snakemake's report on a failed rule, which quotes the rule's command, and its form for an error.
+_WORKFLOW_FAILED = "\nAt least one job did not complete successfully."
+_WORKFLOW_REPORT = re.compile(r"(?m)^(?:RuleException:\nCalledProcessError in |Error in rule )")
+_WORKFLOW_ERROR = re.compile(r"(?m)^(?:RuleException:\n)?(\w+) in (?:file|rule) .*, line \d+:\n")
 _RANK_ENDED = re.compile(r"(?m)^srun: error: ([\w.-]+): tasks? ([\d,-]+): ([A-Za-z ()]+\d{0,3})$")
 _ROOT_CAUSE = re.compile(
     r"Root Cause \(first observed failure\):(?:.*\n){1,4}?.*host +: (\S+)\n.*rank +: (\d+).*\n"
@@ -109,6 +113,8 @@ class _Line(Struct, frozen=True):
 
 def find_failure(output: str, errors: str, known: Sequence[Symptom]) -> Failure:
     """The error that ended a program, from the ends of its standard output and error."""
+    if errors.rstrip().endswith(_WORKFLOW_FAILED):
+        errors = _WORKFLOW_ERROR.sub(r"\1: ", _WORKFLOW_REPORT.split(errors)[0])
     streams = [_lines(errors, known), _lines(output, known)]
     ends = [(lines, at) for lines in streams if (at := _last_error(lines)) is not None]
     first_rank = _first_failed_rank(errors) or _first_failed_rank(output)
