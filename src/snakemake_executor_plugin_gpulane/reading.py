@@ -20,8 +20,8 @@ def needs_of(job: Any, workflow: Any) -> Needs:
     defaults = workflow.resource_settings._parsed_default_resources
 
     def is_defaulted(name: str) -> bool:
-        rules = [each.rule for each in jobs if name in each.rule.resources.keys()]  # noqa: SIM118
-        return all(rule.resources[name] is defaults[name] for rule in rules)
+        rules = [each.rule for each in jobs if name in set(each.rule.resources)]
+        return all(rule.resources[name] == defaults[name] for rule in rules)
 
     defaulted = {name for name in defaults if is_defaulted(name)}
     # Snakemake keeps the text of a user's default, and not that of its own formulas.

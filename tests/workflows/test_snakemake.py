@@ -106,7 +106,7 @@ def test_a_workflow_on_this_machine(user):
         for name, each in asked.items()
     } == {
         "train": [(1, ("A100",), 954, 7200)] * 2,
-        "pair_first_second": [(0, (), None, 300)],
+        "pair_first_second": [(0, (), 954, 300)],
         "grow": [(0, (), 100, None), (0, (), 200, None)],
     }
 
@@ -163,7 +163,7 @@ def test_those_who_don_t_use_it_load_no_more_of_gpulane(user):
 SLURM = """
 envvars: "TOKEN"
 REPORT = "scontrol -o show job $SLURM_JOB_ID >{output};"
-REPORT += "echo $GPULANE_GPU_UUIDS {threads} >>{output}"
+REPORT += "echo $GPULANE_GPU_UUIDS {threads} [$CUDA_VISIBLE_DEVICES] >>{output}"
 
 rule all:
     input: "train", "legacy", "plain"
@@ -194,7 +194,7 @@ def test_a_workflow_on_slurm_from_within_a_job_and_through_an_outage(user):
     )
     lose = f'[ $(grep -c sbatch "$log") != 1 ] || {{ "$real" "$@" >/dev/null; {silence}; }}'
     Spy(user, "sbatch", before=f"real={native(user, 'sh', '-c', 'command -v sbatch')}{lose}")
-    outer = ["srun", "--gres=gpu:t4:0", "--mem=700", "--cpus-per-task=1", "--time=20"]
+    outer = ["srun", "--gres=gpu:a100:1", "--mem=700", "--cpus-per-task=1", "--time=20"]
     said = finish(start(user, SLURM, "--default-resources", before=outer))
     assert "trying again" in said and spy.calls().count("sbatch") == 3
 
@@ -205,11 +205,14 @@ def test_a_workflow_on_slurm_from_within_a_job_and_through_an_outage(user):
         "legacy": "CPUs/Task=2 MinMemoryCPU=300M TresPerNode=gres:gpu:t4:2",
         "plain": "CPUs/Task=1 MinMemoryNode=954M",
     }
-    for name, count, threads in ("train", 1, "3"), ("legacy", 2, "1"), ("plain", 0, "1"):
+    # The job that runs Snakemake has the first A100.
+    views = {"train": (1, "3", "[1]"), "legacy": (2, "1", "[0,1]"), "plain": (0, "1", "[]")}
+    for name, (count, threads, visible) in views.items():
         *record, seen = user.read(name).replace("gres/", "gres:").splitlines()
         assert set(wanted[name].split()) <= set(" ".join(record).split())
         gpus = jobs[name]["tasks"][0]["gpus"]
-        assert (len(gpus), seen.replace(",", " ").split()) == (count, [*gpus, threads])
+        assert len(gpus) == count
+        assert seen.replace(",", " ", count - 1).split() == [*gpus, threads, visible]
     assert "gres" not in user.read("plain")
 
 
