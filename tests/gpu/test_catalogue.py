@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpulane.gpu import names
 from gpulane.gpu.card import Gpu
 from gpulane.gpu.catalogue import (
     cards,
@@ -234,3 +235,8 @@ def test_the_pattern_under_grep_agrees_with_model_matches(models):
 @given(st.sampled_from(ALL_NAMES) | st.lists(st.sampled_from(WORDS), min_size=1).map(" ".join))
 def test_any_card_can_be_asked_for_by_its_reported_name(name):
     assert model_matches(name, from_label(name))
+
+
+def test_a_name_spelt_as_in_the_catalogue_is_read_as_any_other_spelling_is():
+    for name in {model.name for model in names.models().values()}:
+        assert names.parse(name) == names.parse(name.lower())

@@ -17,6 +17,7 @@ from gpulane.job.task import Task
 
 _REDRAW_S = 0.1
 _TASKS_READ_FOR_HINTS = 1000
+_BRIEF_S = 2  # no hint concerns the tasks of a job that has succeeded this soon
 
 
 def tally(job: JobStatus) -> str:
@@ -65,7 +66,7 @@ class Follower:
     def wait(
         self, *, with_output: bool = False, timeout: float | None = None, first: bool = False
     ) -> list[JobStatus]:
-        """As `Client.wait` for several jobs. Each comes with some of its tasks."""
+        """As `Client.wait` for several jobs. Each may come with some of its tasks."""
         try:
             ended = self._client.wait(
                 self._ids,
@@ -86,7 +87,9 @@ class Follower:
             if is_in_focus:
                 self._told = self._bar = None
             del self._unfinished[job.id]
-            now = self._client.status(job.id, tasks=_TASKS_READ_FOR_HINTS, refresh=False)
+            is_brief = job.state == "succeeded" and (job.ended or 0) - job.submitted < _BRIEF_S
+            read = 0 if is_brief else _TASKS_READ_FOR_HINTS
+            now = self._client.status(job.id, tasks=read, refresh=False)
             self._ended[job.id] = now if now.has_ended else job  # it may have been retried since
             _report_end(self._ended[job.id])
         elif is_in_focus:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import glob
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import PurePosixPath
 from typing import Literal
 
 from msgspec import Struct
@@ -104,6 +102,8 @@ class _Share:
     """Which outputs of one earlier job a job gets, and which of the files here they displace."""
 
     def __init__(self, described: Description, other: str, before: Job) -> None:
+        import glob  # late, as most jobs follow none
+
         job = described.job
         self._outputs = [plain(PLACEHOLDER.sub("*", output)) for output in before.outputs]
         self._own = f"gpulane-out/{other}" if before.is_array else None
@@ -135,6 +135,8 @@ class _Share:
 
     def keep(self, names: Iterable[str]) -> None:
         """Let these files here stand for the earlier job's unchanged inputs."""
+        from pathlib import PurePosixPath
+
         for name in names:
             self._kept |= {name, *map(str, PurePosixPath(name).parents)}
 

@@ -105,6 +105,8 @@ def models() -> dict[str, Model]:
 @lru_cache(maxsize=1024)
 def parse(text: str) -> Name:
     """Split a name into its model, details and MIG profile. An unknown model keeps its words."""
+    if model := _one_word_model(text):
+        return Name(model, (text.lower(),), (), None, None, (), None)
     plain = re.sub(rf" [1-7](?= \d+({_VIRTUAL_UNIT})$)", "", _unbranded(respelt(text)))
     profile = re.search(_PROFILE, plain)
     parts = plain[: profile.start() if profile else None].split()
@@ -116,6 +118,18 @@ def parse(text: str) -> Name:
     slice_words = tuple(word for word in ending if word != "shared")
     slice_gb = int(profile[1]) if profile else None
     return Name(model, stem, details, size_word, size_gb, slice_words, slice_gb)
+
+
+def _one_word_model(text: str) -> Model | None:
+    """The data-centre model that is spelt just so, as T4 is.
+
+    This spares `gpulane run` the patterns and the whole catalogue, which take 5 ms to build.
+    """
+    for capability, entries in known_cards.DATA_CENTRE.items() if text.isalnum() else ():
+        for entry in entries.split(", "):
+            if entry.partition(" ")[0] == text:
+                return _model(entry, capability, data_centre=True)
+    return None
 
 
 def _model(entry: str, capability: str, data_centre: bool) -> Model:
