@@ -32,6 +32,8 @@ def test_a_task_starts_just_as_one_of_a_small_array_does(user, shell):
     show = "/usr/bin/env; /bin/ls /proc/$$/fd; /bin/cat /proc/$$/cmdline -; umask; "
     show += '/bin/grep -c "locks  *$GPULANE_MARK " /proc/$$/limits; /bin/grep SigI /proc/$$/status'
     flags = ["--gpus", "4", "--env", "ODD=$(a) 'b\" *", "--env", "PATH=/nowhere:/bin"]
+    if shell == "sh":
+        flags += ["--env", "OWN=of {{task}}"]
     seen = []
     for job, size in enumerate(("4", "100"), 1):
         user.gpulane("run", "--array", size, *flags, "--", "sh", "-c", show, "{{task}} *")

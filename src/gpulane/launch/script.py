@@ -181,6 +181,8 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
         yield _gpu_settings(request if site.checks_model else replace(request, models=()))
     if site.started_by == "queue" and job.command_nodes > 1:
         yield assign(spreads=True, nodes=job.nodes, kill_delay=KILL_DELAY_S)
+    if site.started_by == "queue":
+        yield assign(has_values=bool(job.variables or job.expands))  # its variables differ by task
     if site.started_by == "queue" and run.interactive:
         yield function("_gl_with_gpus", ['"$1"'])  # the queue has chosen them
 

@@ -3,24 +3,29 @@
 # simple command with vfork. So the launcher bears the task's mark while the command runs, and
 # whoever looks for the task's processes leaves out _gl_lane.
 
-# Replaces `_gl_run` and the functions of bare.sh, unless the job has a variable that sh can't name.
+# Replaces `_gl_run` and what it calls, unless the job has a variable that sh can't name.
 # The job's variables go before the command, so that they never reach the launcher's own tools.
 _gl_choose_way() {
     _gl_assignments=$(
         _gl_set() {
-            case $1 in *[!A-Za-z0-9_]*) exit 1 ;; esac
+            case $1 in *[!A-Za-z0-9_]*) exit 1 ;; GPULANE_TASK | GPULANE_ATTEMPT) return ;; esac
             printf '%s="$_gl_value_%s" ' "$1" "$1"
         }
         _gl_task_environment
     ) && _gl_find_locks_flag || return 0
     eval "_gl_spawn() {
-        $_gl_assignments GPULANE_MARK=\$_gl_tree \"\$@\" >&3 2>&4 3>&- 4>&- 6>&- 7<&-
+        $_gl_assignments GPULANE_TASK=\$gpulane_task GPULANE_ATTEMPT=\$gpulane_attempt \\
+            GPULANE_MARK=\$_gl_tree \"\$@\" >&3 2>&4 3>&- 4>&- 5>&- 6>&- 7<&-
     }"
     _gl_set() { eval "_gl_value_$1=\$2"; }
     _gl_exec() { _gl_exec_directly "$@"; }
     _gl_run() { _gl_run_directly; }
+    exec 5>>"$_gl_record"
+    gpulane_note() { printf '%s\n' "$gpulane_task $gpulane_attempt $1 ${2-}" >&5; }
     _gl_lane=$$ _gl_is_door_open='' _gl_sought=''
+    _gl_task_environment
     _gl_export_gpus
+    _gl_find_workdir
 }
 
 # Sets _gl_locks_flag to this shell's flag for the limit in `_gl_mark`. Fails if it can't be set.
@@ -34,7 +39,6 @@ _gl_find_locks_flag() {
 
 # As `_gl_payload`, but it gives the command's exit code.
 _gl_run_directly() {
-    _gl_find_workdir
     if [ -n "$gpulane_problem" ] || ! cd "$gpulane_work"; then
         (gpulane_fail "${gpulane_problem:-there is no folder $gpulane_work on $(uname -n)}") 2>&4
         return
@@ -50,7 +54,7 @@ _gl_run_directly() {
 
 # shellcheck disable=SC3045
 _gl_exec_directly() {
-    _gl_task_environment
+    [ -z "$_gl_has_values" ] || _gl_task_environment
     [ "$_gl_sought" = "$1:${_gl_value_PATH-}" ] || _gl_seek_program "$1" || return
     shift
     ulimit -S "$_gl_locks_flag" "$_gl_tree"

@@ -6,10 +6,12 @@ import os
 import resource
 from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cache
 
 _RLIMIT_LOCKS = 10
 _PR_SET_CHILD_SUBREAPER = 36
 _KILL_ROUNDS = 8
+_PAGE_BYTES = 4096
 
 
 def mark_of(token: str, task: int, attempt: int) -> int:
@@ -84,10 +86,18 @@ def adopt_orphans() -> None:
 def has_orphans(lanes: Collection[int], others: Collection[int]) -> bool:
     """Whether this process has children beside these. True where Linux doesn't say."""
     try:
-        children = _read(os.getpid(), f"task/{os.getpid()}/children").split()
+        listed = os.pread(_list_of_children(os.getpid()), _PAGE_BYTES, 0)
     except OSError:
         return True
-    return any(pid not in lanes and pid not in others for pid in map(int, children))
+    if len(listed) > _PAGE_BYTES // 2:  # one read may not give all
+        listed = _read(os.getpid(), f"task/{os.getpid()}/children")
+    return bool({*map(int, listed.split())}.difference(lanes, others))
+
+
+@cache
+def _list_of_children(pid: int) -> int:
+    """A descriptor that stays open, since the list is read after each task."""
+    return os.open(f"/proc/{pid}/task/{pid}/children", os.O_RDONLY)
 
 
 def shed_mark() -> None:
