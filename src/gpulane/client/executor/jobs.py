@@ -21,7 +21,7 @@ from gpulane.client.api import Client
 from gpulane.client.context import Context, On, info_of, print_notice
 from gpulane.client.describing import describe, fitted
 from gpulane.client.executor.outcomes import WorkerFailed
-from gpulane.client.executor.project import Surroundings
+from gpulane.client.executor.project import CallerProgram
 from gpulane.client.reports import JobStatus
 from gpulane.errors import BadInput, GpulaneError
 from gpulane.gpu.match import fitting
@@ -109,7 +109,7 @@ class WorkerJobs:
         self.times_calls = named.entry.scheduler == "local"
         self._has_chosen = bool(job.python or job.image or "PATH" in job.env)
         self._is_same_python = target.shares_files and not self._has_chosen
-        self.surroundings = Surroundings(
+        self.surroundings = CallerProgram(
             root,
             sees_files=target.shares_files and not job.image,
             is_same_python=self._is_same_python and not job.setup,
@@ -234,8 +234,8 @@ class WorkerJobs:
             what += f": it has {found}, and this program has Python {_VERSION}"
             tail, fix = (
                 "",
-                f"Functions travel only within one version. Give the workers Python {_VERSION} with "
-                f"image=, setup=, or python= and env={{'UV_PYTHON': '{_VERSION}'}}. Or run this "
+                f"Functions travel only within one version. Give the workers Python {_VERSION} "
+                f"with image=, setup=, or python= and env={{'UV_PYTHON': '{_VERSION}'}}. Or run this "
                 "program in theirs.",
             )
         elif status:

@@ -15,7 +15,7 @@ _INSTALLED = {"site-packages", "dist-packages"}
 _MOST_BYTES = 4 << 20  # of one package's source
 
 
-class Surroundings:
+class CallerProgram:
     """Packs those for a worker, anew whenever the program's path or modules have changed.
 
     `root` is the folder here for which a task's own stands. `sees_files` says that the worker sees
