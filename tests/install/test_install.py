@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from testbed.install import micromamba
+from tests.hydra_launcher.sweeping import seen, sweep
 
 REPOSITORY = Path(__file__).parents[2]
 UV = [sys.executable, "-m", "uv"]
@@ -65,3 +66,12 @@ def test_a_fresh_install_is_small_and_runs_the_example(
     assert "local" in run(programs / "gpulane", "targets", env=env)
     refusal = subprocess.run([programs / "gpulane", "ui"], capture_output=True, text=True, env=env)
     assert "[web]" in refusal.stderr and refusal.stderr.count("\n") == 1
+
+
+def test_hydra_finds_the_launcher_in_the_wheel(user, tmp_path, wheel):
+    python = tmp_path / "venv/bin/python"
+    oldest = micromamba("python-3.10", "python=3.10") / "bin/python"
+    run(oldest, "-m", "venv", "--without-pip", python.parents[1])
+    run(*UV, "pip", "install", "--python", python, f"{wheel}[hydra]")
+    sweep(user, "x=2", python=python)
+    assert seen(user, 0)["width"] == 4
