@@ -13,9 +13,11 @@ from gpulane.cli.log_view import LogPrinter
 from gpulane.cli.output import is_terminal, printable, say, show_live_line
 from gpulane.client.api import Client
 from gpulane.client.reports import JobStatus, LogChunk
+from gpulane.job.params_text import failure_text
 from gpulane.job.task import Task
 
 _REDRAW_S = 0.1
+_FAILURES_NAMED = 10
 _TASKS_READ_FOR_HINTS = 1000
 _BRIEF_S = 2  # no hint concerns the tasks of a job that has succeeded this soon
 
@@ -157,5 +159,10 @@ def _report_end(job: JobStatus) -> None:
     reason = f": {printable(job.reason)}" if job.reason else ""
     more = f". See 'gpulane why {job.id}'." if job.state in ("failed", "lost") else ""
     say(f"job {job.id} {verb}{code} on {place_of(job)}{tasks}{reason.rstrip('.')}{more}")
+    failed = [task for task in job.tasks if task.state in ("failed", "lost") and task.params]
+    for task in failed[:_FAILURES_NAMED]:
+        say(f"task {failure_text(task)}")
+    if failed[_FAILURES_NAMED:]:
+        say(f"'gpulane status {job.id}' lists the others")
     for hint in job.hints:
         say(hint)

@@ -42,6 +42,7 @@ from gpulane.job.units import seconds_of
 from gpulane.store.folder import STREAMS, Stream
 from gpulane.store.home import Home
 from gpulane.store.jobs import Store
+from gpulane.store.params import reported
 from gpulane.store.stored import StoredJob, TargetEntry
 from gpulane.targets.contract import AnyTarget, SiteAdvice
 
@@ -271,14 +272,14 @@ class Client:
         else:
             indices = range(max(start or 0, 0), stored.size)
         found = _tasks_among(store, stored, indices, state, stored.size if limit is None else limit)
-        return store.with_attempts(stored, found)
+        return reported(store, stored, found)
 
     def latest_tasks(self, job: JobId, limit: int) -> list[Task]:
         """The tasks that changed last and those that are running, up to `limit` of each."""
         with self._resources.context() as context:
             store, stored = context.store, _known(context, job)
             tasks = (*store.latest_tasks(stored, limit), *store.tasks_in(stored, "running", limit))
-            return list(store.with_attempts(stored, {task.index: task for task in tasks}.values()))
+            return list(reported(store, stored, {task.index: task for task in tasks}.values()))
 
     def definition(self, job: JobId) -> Job:
         """What the job asks for, as it was submitted."""

@@ -12,6 +12,7 @@ from hashlib import sha256
 from pathlib import PurePosixPath
 
 from gpulane.client.context import Context
+from gpulane.client.params_files import holds_params, write_params
 from gpulane.client.placer import Placer, move, shown
 from gpulane.client.written import FolderListing, listings
 from gpulane.errors import BadInput, GpulaneError, Refused
@@ -158,6 +159,8 @@ class _Fetch:
         own = os.path.join(base, "gpulane-out", job.id)
         self._by_task = described.is_array and not merge
         self._root = own if self._by_task and not to else base
+        has_params = bool(described.variables or described.commands)
+        self._writes_params = has_params and self._by_task and not workdir
         self._copies = Copies(context.store.database, job.id)
         submitted_ns = context.store.folder(job).submitted_ns()
         self._placer = Placer(self._root, own, submitted_ns, described.outputs, self._copies)
@@ -213,6 +216,18 @@ class _Fetch:
                     break
         if missing:
             self._context.on_transfer("Fetching", self._total, self._total)
+        if self._writes_params:
+            self._write_params(listing, {e.task for e in entries if e.has_content})
+
+    def _write_params(self, listing: FolderListing, tasks: set[int]) -> None:
+        """Put the values of these tasks beside their files."""
+        own: dict[int, set[str]] = {task: set() for task in tasks}
+        for entry in listing.entries:
+            own.get(entry.task, set()).add(entry.path.partition("/")[0])
+        for task, names in own.items():
+            folder = os.path.join(self._root, str(task))
+            if os.path.isdir(folder) and not os.path.islink(folder):
+                write_params(folder, self._described.params(task), names)
 
     def _bring_batch(
         self, listing: FolderListing, batch: list[Entry], *, is_last_read: bool
@@ -271,6 +286,8 @@ class _Fetch:
     def _is_ours(self, listing: FolderListing, entry: Entry, path: str) -> bool:
         """Whether the file is an untouched copy from this job, or from one earlier in its chain."""
         if any(copy.place == path and copy.is_intact() for copy in listing.copies_of(entry)):
+            return True
+        if self._writes_params and holds_params(path, self._described.params(entry.task)):
             return True
         return not self._earlier_stages.isdisjoint(self._copies.jobs_at(path))
 

@@ -19,9 +19,8 @@ def write_params(folder: str, params: Mapping[str, str], taken: Container[str]) 
         if name in taken:
             continue
         if not os.path.lexists(path):
-            with replacing(path, sync=False) as file:
+            with replacing(path, mode=0o666, sync=False) as file:
                 file.write(_content(params))
-                os.chmod(file.fileno(), os.stat(folder).st_mode & 0o666)
             return
         if holds_params(path, params):
             return

@@ -16,6 +16,7 @@ from gpulane.job.reason import ReasonCode
 from gpulane.job.task import ACTIVE, CANCELLED, GPULANE_FAILURE, State, Task
 from gpulane.job.units import bytes_text
 from gpulane.store.jobs import Store
+from gpulane.store.params import reported
 from gpulane.store.stored import StoredJob
 
 _IDLE_PERCENT = 5
@@ -125,6 +126,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     simulated: bool
     reasons: tuple[str, ...]
     fixes: tuple[str, ...] = ()
+    tasks: tuple[Task, ...] = ()  # the first few that failed or were lost; `log` is the first's
     log: str | None = None  # the path of the log that `log_tail` ends
     log_tail: str | None = None
 
@@ -219,7 +221,7 @@ def status_of(
     job: StoredJob, store: Store | None = None, wanted: bool | int = True, *, stale: bool = False
 ) -> JobStatus:
     """The stored job as the API reports it. The wanted tasks are read if the store is given."""
-    tasks = tuple(store.with_attempts(job, _tasks_of(job, store, wanted))) if store else ()
+    tasks = tuple(reported(store, job, _tasks_of(job, store, wanted))) if store else ()
     smaller = request_hints(job, store) if store else ()
     return JobStatus(
         id=job.id,

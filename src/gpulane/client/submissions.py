@@ -34,6 +34,7 @@ from gpulane.launch.site import Run
 from gpulane.launch.starts import Starts
 from gpulane.schedulers.registry import supports_of
 from gpulane.store.folder import JobFolder
+from gpulane.store.params import save_params
 from gpulane.store.stored import StoredJob
 from gpulane.targets.contract import AnyTarget, Receipt, Request, Submission
 from gpulane.targets.files import staging
@@ -436,6 +437,8 @@ def _write_round(
     """Write a round's files. The run is last: once it exists, the round may have been sent."""
     for name, content in request.files.items():
         submission.folder.write(name, content)
+    if submission.run.round == 1:
+        save_params(submission.folder, submission.run.job)
     context.store.save_run(stored, submission.run)
 
 

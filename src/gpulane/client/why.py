@@ -11,16 +11,19 @@ from gpulane.client.reports import Explanation
 from gpulane.errors import GpulaneError, Unreachable
 from gpulane.gpu.failure import FailedRank, Failure, find_failure
 from gpulane.gpu.program_errors import PROGRAM_ERRORS
+from gpulane.job.params_text import failure_text, task_label
 from gpulane.job.reason import ReasonCode
-from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, Task
+from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, State, Task
 from gpulane.job.units import time_text
 from gpulane.schedulers.checks import all_symptoms
 from gpulane.store.folder import STREAMS, JobFolder
+from gpulane.store.params import reported
 from gpulane.store.stored import StoredJob
 
 _TAIL_BYTES = 256 * 1024
 _TAIL_LINES = 10
 _LONGEST_QUOTE = 300
+_TASKS_NAMED = 10
 _KILLED = 137
 # The log of a task that ended so holds no cause: an error there was survived, or is the result.
 _ENDED_FROM_OUTSIDE = (ReasonCode.TIME_LIMIT, ReasonCode.OUT_OF_MEMORY, ReasonCode.NODE_FAILURE)
@@ -46,8 +49,9 @@ def explain(context: Context, job: StoredJob) -> Explanation:
     reasons, fixes = [_headline(job, job.reason)], []
     log, output, errors = None, "", ""
     has_failed = job.state in ("failed", "lost")
-    if has_failed and (failed := context.store.tasks_in(job, job.state, limit=1)):
-        [task] = failed
+    failed = _failed_tasks(context, job)
+    if has_failed and failed:
+        task = failed[0]
         with suppress(Unreachable):
             context.target(job.target).pull_logs(job, [task])
         folder = context.store.folder(job)
@@ -75,6 +79,7 @@ def explain(context: Context, job: StoredJob) -> Explanation:
             told.append((f"In all, {task.reason}.", None))
         reasons += [reason for reason, _ in told]
         fixes += [fix for _, fix in told if fix]
+    reasons += _about_the_others(job, failed, is_first_told=has_failed)
     try:
         reasons += context.target(job.target).explain(job)
     except Unreachable as error:
@@ -89,9 +94,28 @@ def explain(context: Context, job: StoredJob) -> Explanation:
         simulated=job.simulated,
         reasons=tuple(dict.fromkeys(reasons)),
         fixes=tuple(dict.fromkeys(fixes)),
+        tasks=tuple(failed),
         log=log,
         log_tail="\n".join((output + errors).splitlines()[-_TAIL_LINES:]) or None,
     )
+
+
+def _failed_tasks(context: Context, job: StoredJob) -> list[Task]:
+    """The first few tasks that failed or were lost. Those in the job's own state come first."""
+    states: tuple[State, ...] = ("lost", "failed") if job.state == "lost" else ("failed", "lost")
+    tasks = [task for state in states for task in context.store.tasks_in(job, state, _TASKS_NAMED)]
+    return list(reported(context.store, job, tasks[:_TASKS_NAMED]))
+
+
+def _about_the_others(job: StoredJob, failed: list[Task], *, is_first_told: bool) -> list[str]:
+    """A sentence for each of these tasks that has values, and whose end is yet to be told."""
+    if not failed or not failed[0].params:
+        return []
+    untold = failed[1:] if is_first_told and failed[0].exit_code is not None else failed
+    told = [f"Task {failure_text(task)}." for task in untold]
+    if more := job.counts.get("failed", 0) + job.counts.get("lost", 0) - len(failed):
+        told.append(f"'gpulane status {job.id}' lists the other {more:,} with their values.")
+    return told
 
 
 def _where_to_look(context: Context, job: StoredJob) -> str:
@@ -126,7 +150,7 @@ def _about_the_end(context: Context, job: StoredJob, task: Task) -> list[tuple[s
     """What the task's exit code means: sentences, each with any advice."""
     if task.exit_code is None:
         return []
-    who = f"Task {task.index}" if job.size > 1 else "It"
+    who = f"Task {task_label(task)}" if job.size > 1 or task.params else "It"
     where = f" on {task.host}" if task.host else ""
     is_timed_out = task.exit_code == TIME_LIMIT and task.reason_code is ReasonCode.TIME_LIMIT
     if is_timed_out and (limit := (asked := context.store.run(job).job).time_s):

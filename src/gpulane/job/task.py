@@ -51,10 +51,16 @@ class NodeShare(Struct, frozen=True):
     exit_code: int | None = None
 
 
+class _NoParams(dict[str, str]):
+    """Lets all tasks without values share one empty dict. msgspec would copy a plain one."""
+
+
 class Task(Struct, kw_only=True):
     """A task, as its latest attempt stands. None stands for what is not known."""
 
     index: int
+    # The sweep's values, or {"command": LINE}. Only `params.reported` fills it.
+    params: dict[str, str] = _NoParams()
     state: State = "pending"
     exit_code: int | None = None
     host: str | None = None

@@ -17,9 +17,12 @@ from gpulane.errors import StoreError
 from gpulane.job.model import Job
 from gpulane.job.task import Task
 from gpulane.store.folder import JobFolder
+from gpulane.store.jobs import Store
+from gpulane.store.stored import StoredJob
 
 _FILE = "params.jsonl"
 _MOST_WITHOUT_FILE = 10_000
+_PAGE = 2000
 _LINE = msgspec.json.Decoder(dict[str, str])
 
 
@@ -30,27 +33,24 @@ def save_params(folder: JobFolder, job: Job) -> None:
             file.writelines(msgspec.json.encode(job.params(n)) + b"\n" for n in range(job.tasks))
 
 
-def with_params(
-    folder: JobFolder, read_job: Callable[[], Job], pages: Iterable[list[Task]]
-) -> Iterator[Task]:
-    """The tasks of these pages with their `params`. Those of a damaged folder have none."""
-    params_of: Callable[[list[int]], dict[int, dict[str, str]]] | None = None
-    for page in pages:
+def reported(store: Store, job: StoredJob, tasks: Iterable[Task]) -> Iterator[Task]:
+    """These tasks with their `attempts` and `params`. Those of a damaged folder have no values."""
+    remaining = store.with_attempts(job, tasks)
+    params_of = None
+    while page := list(islice(remaining, _PAGE)):
         try:
-            params_of = params_of or _reader(folder, read_job)
+            params_of = params_of or _reader(store, job)
             params = params_of([task.index for task in page])
         except (StoreError, OSError, msgspec.DecodeError):
             params = {}
         yield from (replace(task, params=params[task.index]) for task in page) if params else page
 
 
-def _reader(
-    folder: JobFolder, read_job: Callable[[], Job]
-) -> Callable[[list[int]], dict[int, dict[str, str]]]:
-    """A function that gives the values of some tasks by their indices, or none if they have none."""
-    if os.path.exists(folder.file(_FILE)):
-        return _ParamsFile(folder.file(_FILE)).read
-    job = read_job()
+def _reader(store: Store, stored: StoredJob) -> Callable[[list[int]], dict[int, dict[str, str]]]:
+    """Gives a function for some tasks' values by their indices, if the job has any."""
+    if os.path.exists(path := store.folder(stored).file(_FILE)):
+        return _ParamsFile(path).read
+    job = store.run(stored).job
     if not (job.variables or job.commands):
         return lambda indices: {}
     return lambda indices: {index: job.params(index) for index in indices}

@@ -9,9 +9,11 @@ from collections.abc import Iterable, Iterator
 from gpulane.cli.arguments import add_job, add_json
 from gpulane.cli.job_view import all_tasks, place_of, tally, with_all_tasks, without_tasks
 from gpulane.cli.output import client_for, coloured, print_json, print_table, printable, say
+from gpulane.cli.values_view import print_values, values_fit
 from gpulane.client.api import Client
 from gpulane.client.reports import JobStatus
 from gpulane.errors import Unreachable
+from gpulane.job.params_text import params_text
 from gpulane.job.task import Attempt, Task
 from gpulane.job.units import time_text
 
@@ -21,7 +23,7 @@ _JOB_HEADINGS = ("ID", "NAME", "TARGET", "STATE", "EXIT", "TASKS", "SUBMITTED", 
 _NODE_HEADINGS = ("TASK", "NODE", "HOST", "GPUS", "EXIT")
 _TASK_HEADINGS = (
     *("TASK", "STATE", "EXIT", "ATTEMPT", "HOST", "GPUS", "TIME"),
-    *("PEAK MEMORY", "CPU TIME", "PEAK GPU MEMORY", "MEAN GPU USE", "REASON"),
+    *("PEAK MEMORY", "CPU TIME", "PEAK GPU MEMORY", "MEAN GPU USE", "VALUES", "REASON"),
 )
 
 
@@ -62,6 +64,9 @@ def _show(client: Client, arguments: argparse.Namespace) -> JobStatus:
     _print_heading(job)
     tasks = all_tasks(client, job) if arguments.all else job.tasks
     print_table(_TASK_HEADINGS, _task_rows(tasks, job))
+    if not values_fit(job):
+        print()
+        print_values(job, all_tasks(client, job) if arguments.all else job.tasks)
     if any(task.nodes for task in job.tasks):
         print()
         print_table(
@@ -104,11 +109,14 @@ def _print_heading(job: JobStatus) -> None:
 
 def _task_rows(tasks: Iterable[Task], job: JobStatus) -> Iterator[tuple[object, ...]]:
     """A row for each task, after one for each of its earlier attempts."""
+    shows_values = values_fit(job)
     for task in tasks:
         for earlier in task.attempts:
             if earlier.attempt < task.attempt:
-                yield (*_attempt_cells(task, earlier), "(an earlier attempt)")
-        yield (*_attempt_cells(task, task), task.reason if task.reason != job.reason else None)
+                yield (*_attempt_cells(task, earlier), None, "(an earlier attempt)")
+        values = params_text(task.params) if shows_values and task.params else None
+        reason = task.reason if task.reason != job.reason else None
+        yield (*_attempt_cells(task, task), values, reason)
 
 
 def _node_rows(tasks: Iterable[Task]) -> Iterator[tuple[object, ...]]:
