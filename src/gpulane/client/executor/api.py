@@ -69,13 +69,13 @@ class Executor(concurrent.futures.Executor):
         if patience_s < _LEAST_CLIENT_TIMEOUT_S:
             raise BadInput(f"client_timeout must be at least {_LEAST_CLIENT_TIMEOUT_S} seconds")
         jobs = WorkerJobs(on, keys, simulate=simulate, force=force)
-        jobs.orders = {"calls": max_tasks_per_child, "patience": patience_s}
+        jobs.orders = {"calls": max_tasks_per_child, "patience": patience_s, "idle": idle_s}
         if call_s and call_s > (jobs.job.time_s or 0):
             jobs.close()
             raise BadInput("call_time needs a 'time' that is at least as long")
         # Under the name that other executors have, and that Dask reads.
         self._max_workers = max_workers or jobs.usual_workers()
-        self._pool = WorkerPool(jobs, self._max_workers, idle_s=idle_s, call_s=call_s)
+        self._pool = WorkerPool(jobs, self._max_workers, call_s=call_s)
         self._pid, self._function = os.getpid(), b""
         _pools.add(self._pool)
         self._finalizer = weakref.finalize(self, _close_if_own, self._pool, self._pid)

@@ -23,7 +23,7 @@ from gpulane.client.describing import describe, fitted
 from gpulane.client.executor.outcomes import WorkerFailed
 from gpulane.client.executor.project import CallerProgram
 from gpulane.client.reports import JobStatus
-from gpulane.errors import BadInput, GpulaneError
+from gpulane.errors import BadInput, GpulaneError, Refused
 from gpulane.gpu.match import fitting
 from gpulane.job.model import Job, Mount
 from gpulane.launch.shell import script_beside, text_beside
@@ -35,7 +35,7 @@ from gpulane.transport.shell import Transport
 # worker's own beside which a relay runs, or as the input and the result of a job for one call.
 WorkerWay = Literal["socket", "shared", "own", "once"]
 OWN_FOLDER = ".gpulane-executor"
-OTHER_PYTHON = 86  # the exit code of far/boot.py
+OTHER_PYTHON, NO_PYTHON = 86, 127  # the exit codes of far/boot.py and python.sh
 _VERSION = "{}.{}".format(*sys.version_info)
 _MOST_ON_A_CLUSTER = 8
 _TAIL_BYTES, _TAIL_LINES = 4000, 15
@@ -65,6 +65,8 @@ class WorkerJobs:
         self._told: set[str] = set()
         self.client = Client(simulate=simulate, on_notice=self.notify)
         self._force, self._environment = force, dict(os.environ)
+        if self._environment.get("GPULANE_HOME"):  # it may be relative
+            self._environment["GPULANE_HOME"] = self.client._resources.home.state
         self.token = os.urandom(8).hex()
         self.orders: dict[str, Any] = {}
         self._active: set[str] = set()
@@ -181,6 +183,11 @@ class WorkerJobs:
 
     def submit(self, way: WorkerWay, slot: int, folder: str) -> str:
         """Start a worker. `folder` is the Executor's, or with "once" an input with the call."""
+        if way == "once" and self._is_in_theirs:
+            raise Refused(
+                f"calls reach {self.on.name} as inputs, so they can't run in {self.job.workdir}",
+                fix="Leave out 'workdir'.",
+            )
         described = replace(self._described, job=self._worker_job(way, slot, folder))
         with self.context() as context:
             prepared = submissions.prepare(

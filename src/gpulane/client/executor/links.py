@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-import select
+import selectors
 import socket
 import sys
 import threading
@@ -116,9 +116,9 @@ class _RelayStream:
     def __init__(self, line: ScriptLine, unread: bytes) -> None:
         self.line, self.said = line, b""
         self._unread = bytearray(unread)
-        self._poll = select.poll()
+        self._poll = selectors.DefaultSelector()
         for stream in filter(None, (line.output, line.errors)):
-            self._poll.register(stream, select.POLLIN)
+            self._poll.register(stream, selectors.EVENT_READ)
 
     def read(self, size: int, patience_s: float = _SILENCE_S) -> bytes:
         while len(self._unread) < size and self._fill(patience_s):
@@ -126,6 +126,10 @@ class _RelayStream:
         data = bytes(memoryview(self._unread)[:size])
         del self._unread[:size]
         return data
+
+    def close(self) -> None:
+        self._poll.close()
+        self.line.close()
 
     def after(self, mark: bytes) -> bytes:
         """The rest of the line that has this mark. Start-up files may print before it."""
@@ -137,7 +141,7 @@ class _RelayStream:
         return bytes(line)
 
     def _fill(self, patience_s: float) -> bool:
-        while ready := [stream for stream, _ in self._poll.poll(patience_s * 1000)]:
+        while ready := [key.fd for key, _ in self._poll.select(patience_s)]:
             if self.line.errors in ready:
                 assert self.line.errors
                 if not (data := os.read(self.line.errors, _READ_BYTES)):
@@ -214,7 +218,7 @@ class RelayLink:
             self.folder = os.fsdecode(bytes.fromhex(stream.after(wire.READY).decode()))
             wire.send(line.input, Letter(wire.KIT, body=self._kit))
         except BaseException as error:
-            line.close()
+            stream.close()
             if isinstance(error, OSError):
                 raise Unreachable(f"the line to the workers broke: {error.strerror}") from None
             raise
@@ -238,7 +242,7 @@ class RelayLink:
                 self.broken_at, self.trouble = time.monotonic(), "the connection was lost"
                 self._outbox.put(None)
                 self._changed.notify_all()
-            stream.line.close()
+            stream.close()
             stream = self._reopen()
 
     def _take(self, letter: Letter) -> None:

@@ -10,7 +10,7 @@ from contextlib import suppress
 from itertools import count
 from typing import TYPE_CHECKING
 
-from gpulane.client.executor.far.wire import Letter
+from gpulane.client.executor.far.wire import END, Letter
 from gpulane.client.executor.jobs import WorkerJobs
 from gpulane.client.executor.links import (
     NoRelay,
@@ -34,8 +34,8 @@ _LARGE_BYTES = 1 << 20
 class WorkerPool:
     """Any thread may use it. No future is settled under its lock, since callbacks may submit."""
 
-    def __init__(self, jobs: WorkerJobs, most: int, *, idle_s: float, call_s: float | None) -> None:
-        self.jobs, self.most, self.idle_s, self.call_s = jobs, most, idle_s, call_s
+    def __init__(self, jobs: WorkerJobs, most: int, *, call_s: float | None) -> None:
+        self.jobs, self.most, self.idle_s, self.call_s = jobs, most, jobs.orders["idle"], call_s
         self.lock = threading.RLock()
         self.submitting = threading.Lock()  # one job at a time, so that each can still be spared
         self.is_closing = self.is_aborted = False
@@ -47,7 +47,9 @@ class WorkerPool:
         self._serving: set[PoolWorker] = set()
         self._idle: list[PoolWorker] = []  # the latest first takes a call, so that others can end
         self._slots = count(1)
-        self._failures, self._has_served = 0, False
+        self._failures, self.has_served = 0, False
+        self.has_told_of_wait = False
+        self.silent_since: float | None = None  # when the target stopped answering submissions
         self._held_bytes = 0
         self._shelf: TemporaryDirectory[str] | None = None
         self._is_finishing = False
@@ -87,6 +89,11 @@ class WorkerPool:
                 self._waiting.popleft().future.set_running_or_notify_cancel()
             return bool(self._waiting)
 
+    def is_stalled(self) -> bool:
+        """Whether calls wait, and no worker runs."""
+        with self.lock:
+            return self.is_needed() and not self._serving
+
     def is_surplus(self, worker: PoolWorker) -> bool:
         """Whether the other workers suffice. If so, this one, which has no job yet, is dropped."""
         with self.lock:
@@ -124,10 +131,12 @@ class WorkerPool:
             worker.hear(letter, link)
         elif link:
             link.close()
+        elif isinstance(self.hub, RelayLink):  # its submission seemed to fail
+            self.hub.send(Letter(END, letter.worker, letter.number + 1))
 
     def has_begun(self, worker: PoolWorker) -> None:
         with self.lock:
-            self._failures, self._has_served = 0, True
+            self._failures, self.has_served = 0, True
             self._starting.discard(worker)
             self._serving.add(worker)
             self._idle.append(worker)
@@ -180,17 +189,23 @@ class WorkerPool:
             self._starting.discard(worker)
             if error and was_starting:
                 self._failures += 1
+                is_another_queued = any(each.job for each in self._starting)
                 is_last = self._failures >= _FAILED_STARTS or not (
-                    self._has_served or any(each.job for each in self._starting)
+                    self.has_served or is_another_queued
                 )
-                if is_last and not self._serving:
-                    doomed, self._waiting, self._failures = list(self._waiting), deque(), 0
-                    self._rouse_all()
+                # A site that refuses a further job still runs those that it has taken.
+                if is_last and not (self._serving or (is_another_queued and not worker.job)):
+                    doomed = self._give_up()
                 elif is_last:
                     self.jobs.notify(f"warning: fewer workers run than were wanted: {error}")
             self._staff()
         if error:
             self._fail(doomed, error)
+
+    def fail_waiting(self, error: BaseException) -> None:
+        with self.lock:
+            doomed = self._give_up()
+        self._fail(doomed, error)
 
     def has_ended(self, worker: PoolWorker) -> None:
         with self.lock:
@@ -201,7 +216,7 @@ class WorkerPool:
         """Wake idle workers for the calls that wait, and start more if those are too few."""
         for worker in self._idle[: -len(self._waiting) - 1 : -1]:
             worker.roused.notify()
-        is_trusted = self._failures < (_FAILED_STARTS if self._has_served else 1)
+        is_trusted = self._failures < (_FAILED_STARTS if self.has_served else 1)
         while (
             len(self._starting) + len(self._serving) < self.most
             and len(self._waiting) > len(self._starting) + len(self._idle)
@@ -211,6 +226,12 @@ class WorkerPool:
             worker.thread.start()
             self._workers[worker.slot] = worker
             self._starting.add(worker)
+
+    def _give_up(self) -> list[PendingCall]:
+        """Take out all calls that wait. A later one begins afresh."""
+        doomed, self._waiting, self._failures = list(self._waiting), deque(), 0
+        self._rouse_all()
+        return doomed
 
     def _rouse_all(self) -> None:
         for worker in self._workers.values():

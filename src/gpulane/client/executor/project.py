@@ -41,22 +41,22 @@ class CallerProgram:
         return self._packed
 
     def _pack(self) -> bytes:
-        path = [os.path.abspath(each) for each in sys.path if isinstance(each, str)]
-        own = list(filter(self._is_own, path))
-        within = [os.path.relpath(each, self._root) for each in own]
-        first = [each for each in within if each.split("/")[0] != ".."]
-        if self._sees_files:
-            first += own
-        else:
-            first.append(".")
+        path = []  # a relative entry lies in the task's folder
+        for entry in (os.path.abspath(each) for each in sys.path if isinstance(each, str)):
+            is_own, within = self._is_own(entry), os.path.relpath(entry, self._root)
+            if is_own and within.split("/")[0] != "..":
+                path.append(within)
+            if self._sees_files and (is_own or self._is_same_python):
+                path.append(entry)
+        if not self._sees_files:
+            path.append(".")
             for name in {name.partition(".")[0] for name in sys.modules.copy()} - self._seen:
                 self._seen.add(name)
                 self._sources |= self._source_of(name)
-        last = path if self._is_same_python else []
         for name in calls.code_files - self._scripts.keys():
             self._scripts[name] = linecache.getlines(name) if self._is_own(name) else []
         scripts = {name: lines for name, lines in self._scripts.items() if lines}
-        return pickle.dumps((first, last, sys.argv, self._sources, scripts))
+        return pickle.dumps((path, sys.argv, self._sources, scripts))
 
     def _is_own(self, path: str) -> bool:
         return _INSTALLED.isdisjoint(path.split("/")) and not f"{path}/".startswith(self._prefixes)

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 from gpulane.client.executor.far import wire
 from gpulane.client.executor.far.wire import Letter
-from gpulane.client.executor.jobs import OWN_FOLDER
+from gpulane.client.executor.jobs import NO_PYTHON, OTHER_PYTHON, OWN_FOLDER
 from gpulane.client.executor.links import NoRelay, RelayLink, WorkerSocket, relay_words
 from gpulane.client.executor.outcomes import PendingCall, WorkerFailed
 from gpulane.client.reports import JobStatus
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from gpulane.transport.line import ScriptLine
 
 _LOOK_S = 1
+_QUIET_S = 20  # in the queue, before the user is told
 _END_PATIENCE_S = 60
 _FALSE_STARTS = 3
 _REFUSALS = 3  # of the way into a running task, before it counts as closed
@@ -46,7 +47,7 @@ class PoolWorker:
         self._inbox: deque[Letter] = deque()
         self._id = self._number = 0
         self._last_taken: int | None = None  # once it has said that it is leaving
-        self._fit_until = inf
+        self._fit_until = self._gone_by = inf
         self._surroundings = b""
 
     def hear(self, letter: Letter, link: WorkerSocket | None = None) -> None:
@@ -57,6 +58,7 @@ class PoolWorker:
                 self._is_over = True
             elif letter.kind == wire.LEAVING:
                 self._last_taken = letter.number
+                self._gone_by = time.monotonic() + _END_PATIENCE_S
             else:
                 self._inbox.append(letter)
             self.roused.notify()
@@ -64,6 +66,8 @@ class PoolWorker:
     def is_fit(self) -> bool:
         """Whether it can take a call."""
         is_young = not self._number or time.monotonic() < self._fit_until
+        if self._way == "own" and isinstance(self._link, RelayLink) and self._link.broken_at:
+            return False  # it may have died, which would leave a call's fate unknown
         return is_young and not self._is_over and self._last_taken is None
 
     def cancel(self) -> None:
@@ -103,8 +107,8 @@ class PoolWorker:
             while True:
                 with suppress(Unreachable):
                     self._note(self._jobs.client.wait(self.job, on_status=self._note))
-                    self._jobs.has_ended(self.job)
                     break
+        self._jobs.has_ended(self.job)
         with self.roused:
             self._is_over, self._is_watched = True, False
             self.roused.notify()
@@ -123,10 +127,19 @@ class PoolWorker:
         with pool.submitting:
             if pool.is_surplus(self):
                 return False
-            folder = pool.folder()
-            self._link = pool.hub if isinstance(pool.hub, RelayLink) else None
-            self._submit(folder)
-        needed_at = time.monotonic()
+            try:
+                folder = pool.folder()
+                self._link = pool.hub if isinstance(pool.hub, RelayLink) else None
+                self._submit(folder)
+            except Unreachable:
+                pool.silent_since = pool.silent_since or time.monotonic()
+                silent_s = time.monotonic() - pool.silent_since
+                if not pool.has_served or silent_s > self._jobs.orders["patience"]:
+                    raise
+                time.sleep(wire.BEAT_S)
+                return False  # another tries, since this one's job may exist
+            pool.silent_since = None
+        began = needed_at = time.monotonic()
         while not self._id:
             if self._way == "own" and not self._link and self._is_running():
                 refusals += self._enter()
@@ -142,6 +155,8 @@ class PoolWorker:
                     pool.leave(self)
                     break
                 self.roused.wait(_LOOK_S)
+            if time.monotonic() - began > _QUIET_S and pool.is_stalled():
+                self._tell_of_wait()
         if self._is_spared:
             self.cancel()
             return False
@@ -149,6 +164,16 @@ class PoolWorker:
             what = f"a worker on {self._jobs.on.name} ended as it started (job {self.job})"
             raise self._jobs.failure(self.job, what, self._status)
         return True
+
+    def _tell_of_wait(self) -> None:
+        if (
+            (status := self._status)
+            and status.state == "pending"
+            and not self._pool.has_told_of_wait
+        ):
+            self._pool.has_told_of_wait = True
+            why = f": {status.reason}" if status.reason else ""
+            self._jobs.notify(f"calls wait for job {self.job}, which is pending{why}")
 
     def _is_running(self) -> bool:
         return self._status is not None and self._status.state == "running"
@@ -185,6 +210,8 @@ class PoolWorker:
             what = f"a worker on {jobs.on.name} ended as it started (job {self.job})"
             raise jobs.failure(self.job, what, status)
         with self.roused:
+            if jobs.way != "once" and self._pool.has_served:  # the way is open to other workers
+                raise Refused(self._refusal)
             if jobs.way != "once":
                 jobs.notify(f"each call will be a job of its own, since {self._refusal}")
             jobs.way, self._is_spared = "once", True
@@ -266,6 +293,8 @@ class PoolWorker:
                         return None, has_begun
                     if self._is_over and (self._way == "own" or self._pool.is_aborted):
                         return None, True  # its folder has gone with it
+                    if time.monotonic() > self._gone_by:
+                        self._is_over = True  # a job that is queued again may never be seen to end
                     if (link.broken_at or not self._is_over) and not self._is_left_untaken():
                         self.roused.wait(_LOOK_S)
                 is_settled = self._is_over and self._way != "own" and link.settle()
@@ -317,7 +346,10 @@ class PoolWorker:
             )
         except GpulaneError:
             what = f"job {self.job} brought back no result of its call"
-            call.future.set_exception(jobs.failure(self.job, what, self._status))
+            failure = jobs.failure(self.job, what, self._status)
+            call.future.set_exception(failure)
+            if self._status and self._status.exit_code in (OTHER_PYTHON, NO_PYTHON):
+                pool.fail_waiting(failure)
             return
         call.settle(outcome, self.job)
         with suppress(GpulaneError), jobs.context() as context:

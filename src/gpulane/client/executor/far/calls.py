@@ -83,26 +83,18 @@ def dumps(value: object) -> bytes:
     return stream.getvalue()
 
 
-def loads(data: bytes | memoryview) -> Any:
+def loads(data: bytes) -> Any:
     return _CallUnpickler(io.BytesIO(data)).load()
 
 
-def joined(*parts: bytes) -> bytes:
-    """The body of a call: the surroundings if they are new, the function and its arguments."""
-    return b"".join(each for p in parts for each in (len(p).to_bytes(_LENGTH_BYTES, "big"), p))
+def joined(surroundings: bytes, function: bytes, arguments: bytes) -> bytes:
+    """The body of a call. The surroundings are empty unless they are new to the worker."""
+    first, second = (len(part).to_bytes(_LENGTH_BYTES, "big") for part in (surroundings, function))
+    return b"".join([first, surroundings, second, function, arguments])
 
 
-def _parts(body: bytes) -> list[memoryview]:
-    parts, rest = [], memoryview(body)
-    while rest:
-        end = _LENGTH_BYTES + int.from_bytes(rest[:_LENGTH_BYTES], "big")
-        parts.append(rest[_LENGTH_BYTES:end])
-        rest = rest[end:]
-    return parts
-
-
-def surroundings_in(body: bytes) -> bytes:
-    return bytes(_parts(body)[0])
+def next_part(body: io.BytesIO) -> bytes:
+    return body.read(int.from_bytes(body.read(_LENGTH_BYTES), "big"))
 
 
 class CallRunner:
@@ -120,15 +112,16 @@ class CallRunner:
         with suppress(Exception):
             faulthandler.enable()
 
-    def run(self, body: bytes) -> bytes:
-        surroundings, function, arguments = _parts(body)
+    def run(self, body: io.BytesIO) -> bytes:
         values, failure = [], None
         try:
-            self._apply(surroundings or self._unapplied)
+            self._apply(next_part(body) or self._unapplied)
             known = set(_CLASSES)
             try:
-                called, (rows, keywords) = self._function(bytes(function)), loads(arguments)
+                called = self._function(next_part(body))
+                rows, keywords = _CallUnpickler(body).load()
             finally:
+                body.close()  # which frees its memory for the call
                 _clients_classes.update(set(_CLASSES) - known)
             for row in rows:
                 values.append(called(*row, **keywords))
@@ -154,12 +147,12 @@ class CallRunner:
                 del self._functions[next(iter(self._functions))]
         return function
 
-    def _apply(self, surroundings: bytes | memoryview) -> None:
+    def _apply(self, surroundings: bytes) -> None:
         """Take on the client's search path, arguments, modules and source lines."""
         self._unapplied = b""
         if not surroundings:
             return
-        first, last, sys.argv[:], sources, scripts = pickle.loads(surroundings)
+        first, sys.argv[:], sources, scripts = pickle.loads(surroundings)
         for name, lines in scripts.items():  # for tracebacks, and for compilers that read source
             linecache.cache[name] = 0, None, lines, name
         if sources and not self._modules:
@@ -174,7 +167,7 @@ class CallRunner:
             with open(path, "wb") as file:
                 file.write(source)
         first = [os.path.normpath(os.path.join(self._start, each)) for each in first]
-        sys.path[:] = filter(None, dict.fromkeys([*first, *self._own_path, *last, self._modules]))
+        sys.path[:] = filter(None, dict.fromkeys([*first, *self._own_path, self._modules]))
         sys.path_importer_cache.clear()
 
 
@@ -212,5 +205,6 @@ def serve(channel: int, surroundings: bytes) -> None:
     runner = CallRunner(surroundings)
     with open(channel, "rb", closefd=False) as stream, suppress(ConnectionError):
         while call := wire.receive(stream):
-            wire.send(channel, call._replace(kind=wire.RESULT, body=runner.run(call.body)))
+            body = io.BytesIO(call.body)
             del call
+            wire.send(channel, wire.Letter(wire.RESULT, body=runner.run(body)))

@@ -159,11 +159,13 @@ class _FolderRelay:
         self._patience_s, self._is_near = patience_s, is_near
         self._stirred = threading.Event()
         self._heard = self._active = time.monotonic()
-        self._ping = 0
+        self._ping, self._is_open = 0, True
+        self._undelivered: "list[Letter]" = []  # noqa: UP037
         self._folder.touch("lease")
         write_all(1, READY + os.fsencode(path).hex().encode() + b"\n")
-        for work in self._keep_lease, self._pass_out:
-            threading.Thread(target=work, daemon=True).start()
+        self._keeper = threading.Thread(target=self._keep_lease, daemon=True)
+        self._keeper.start()
+        threading.Thread(target=self._pass_out, daemon=True).start()
 
     def read(self, size: int) -> bytes:
         """Reads in pieces, since a long upload must count as word from the client."""
@@ -188,15 +190,13 @@ class _FolderRelay:
             else:
                 self._deliver(letter)
             self._stirred.set()
-        if not (letter or self._is_near):  # the client may come back through another relay
-            self._heard = float("-inf")
-            os.closerange(0, 3)
-            for _ in range(3):
-                os.open(os.devnull, os.O_RDWR)
-            time.sleep(self._patience_s + 2 * BEAT_S)
-            if self._folder.silence_s() < self._patience_s:
-                return
-        remove_private(self._folder, self._path)
+        self._is_open = False
+        if letter or self._is_near:
+            remove_private(self._folder, self._path)
+        else:  # the client may come back through another relay
+            for stream in range(3):
+                os.dup2(os.open(os.devnull, os.O_RDWR), stream)
+            self._keeper.join()
 
     def _deliver(self, letter: Letter) -> None:
         self._active = time.monotonic()
@@ -207,19 +207,23 @@ class _FolderRelay:
                 why = "its call could not be written to {}: {}".format(self._path, error.strerror)  # noqa: UP032
                 self._undelivered.append(letter._replace(kind=DIED, body=why.encode()))
 
-    _undelivered: "list[Letter]" = []
-
     def _keep_lease(self) -> None:
-        while True:
-            time.sleep(BEAT_S)
+        """A client on this host is there for as long as its line is, even while it is suspended."""
+        while self._is_near or time.monotonic() - self._heard < self._patience_s + 5 * BEAT_S:
             if self._is_near or time.monotonic() - self._heard < 2 * BEAT_S:
                 with suppress(OSError):
                     self._folder.touch("lease")
+            time.sleep(BEAT_S)
+        with suppress(OSError):
+            if self._folder.silence_s() > self._patience_s:
+                remove_private(self._folder, self._path)
+        os._exit(0)
 
     def _pass_out(self) -> None:
         """A PING follows all that was in the folder when the client's came."""
-        passed, answered, beat = set(), 0, time.monotonic()  # type: set[str], int, float
-        while self._heard != float("-inf"):
+        passed: "set[str]" = set()  # noqa: UP037
+        answered, beat = 0, time.monotonic()
+        while self._is_open:
             ping = self._ping
             with suppress(OSError):
                 found = [each for each in self._folder.letters() if each[0].kind < CALL]

@@ -7,6 +7,7 @@ next child within the same allocation, and notices the client's end whatever a c
 from __future__ import annotations
 
 import fcntl
+import io
 import os
 import select
 import signal
@@ -24,6 +25,7 @@ _KILL_DELAY_S = 5
 _TIME_TO_EXIT_S = 30  # for a child's atexit handlers, which may upload a run's metrics
 _STOP_LAG_S = 1  # a scheduler signals a job's processes one by one
 _LAST_WORDS_S = 3
+_IDLE_MARGIN_S = 20  # the client ends an idle worker, unless it is suspended or out of reach
 _STOPPED = 143
 
 
@@ -35,23 +37,24 @@ class _SocketPost:
     """Letters on a socket, for a client on this host."""
 
     def __init__(self, folder: PrivateFolder) -> None:
-        self._socket = socket(AF_UNIX)
+        peer = socket(AF_UNIX)
         try:
-            self._socket.connect(f"/proc/self/fd/{folder.descriptor}/socket")
+            peer.connect(f"/proc/self/fd/{folder.descriptor}/socket")
         except (FileNotFoundError, ConnectionError):
             raise _ClientGone from None
-        self.descriptors = [self._socket.fileno()]
-        self._stream = open(self._socket.fileno(), "rb", closefd=False)  # noqa: SIM115
+        self._socket = peer.detach()  # a child closes it, and must not do so again
+        self.descriptors = [self._socket]
+        self._stream = open(self._socket, "rb", closefd=False)  # noqa: SIM115
 
     def send(self, letter: Letter) -> None:
         if letter.kind != wire.BEGAN:  # the socket itself tells the client what went unread
             try:
-                wire.send(self._socket.fileno(), letter)
+                wire.send(self._socket, letter)
             except OSError:
                 raise _ClientGone from None
 
     def receive(self, ready: list[int]) -> Letter | None:
-        if self._socket.fileno() not in ready:
+        if self._socket not in ready:
             return None
         with suppress(OSError):
             if letter := wire.receive(self._stream):
@@ -124,6 +127,7 @@ class _Child:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             for descriptor in near, self._lifeline, *inherited:
                 os.close(descriptor)
             # The kernel sends this signal to the group when the pipe's other end closes.
@@ -165,19 +169,22 @@ class _Supervisor:
         self._surroundings = b""
         self._child: _Child | None = None
         self._number = 0
-        self._is_stopping = False
+        self._is_stopping = self._has_left = False
         self._alarm, self._bell = os.pipe()
         os.set_blocking(self._bell, False)
         signal.set_wakeup_fd(self._bell)
-        signal.signal(signal.SIGTERM, lambda *_: setattr(self, "_is_stopping", True))
+        for number in signal.SIGTERM, signal.SIGINT:
+            signal.signal(number, lambda *_: setattr(self, "_is_stopping", True))
 
-    def serve(self) -> int:
+    def serve(self, *, lingers: bool) -> int:
+        """`lingers` is for a relay that ends with the task, and needs time for the last letters."""
         self._tell(wire.HELLO, str(_age_s()).encode())
         while letter := self._next_call():
             self._number = letter.number
             self._tell(wire.BEGAN)
-            kind, body = self._run(letter)
-            del letter
+            self._pass_on(letter)
+            del letter  # which may be large
+            kind, body = self._outcome()
             if self._is_stopping:
                 self._tell(wire.LEAVING)
                 if kind == wire.RESULT:  # otherwise the job's end says why
@@ -187,8 +194,11 @@ class _Supervisor:
             del body
             if self._child and self._child.calls == self._orders["calls"]:
                 self.end_child(_TIME_TO_EXIT_S)
-        if self._is_stopping:
-            self._await_word()
+        deadline = time.monotonic() + _LAST_WORDS_S
+        while lingers and self._has_left and time.monotonic() < deadline:
+            if self._post.receive([]):
+                break
+            time.sleep(0.05)
         self.end_child(_TIME_TO_EXIT_S)
         return _STOPPED if self._is_stopping else 0
 
@@ -197,23 +207,25 @@ class _Supervisor:
         return child.end(patience_s) if child else 0
 
     def _tell(self, kind: int, body: bytes = b"") -> None:
+        self._has_left |= kind == wire.LEAVING
         self._post.send(Letter(kind, self._worker, self._number, body))
 
     def _wait(self, most_s: float) -> list[int]:
         watched = [self._alarm, *self._post.descriptors]
         watched += [self._child.descriptor] if self._child else []
-        ready = select.select(watched, [], [], None if most_s == inf else max(most_s, 0))[0]
+        ready = select.select(watched, [], [], min(max(most_s, 0), 3600))[0]
         if self._alarm in ready:
             os.read(self._alarm, 512)
         return ready
 
     def _next_call(self) -> Letter | None:
         """None once the client or the scheduler has said to end."""
-        while not self._is_stopping:
+        deadline = time.monotonic() + self._orders["idle"] + _IDLE_MARGIN_S
+        while not self._is_stopping and (left_s := deadline - time.monotonic()) > 0:
             if not self._child:
                 inherited = [self._alarm, self._bell, *self._post.descriptors]
                 self._child = _Child(self._surroundings, inherited)
-            ready = self._wait(self._post.rest_s(False))
+            ready = self._wait(min(self._post.rest_s(False), left_s))
             if self._child.descriptor in ready:
                 self.end_child(0)
                 time.sleep(_STOP_LAG_S)
@@ -222,22 +234,17 @@ class _Supervisor:
         self._tell(wire.LEAVING)
         return None
 
-    def _await_word(self) -> None:
-        """Stay a moment, since a relay beside the task ends with it."""
-        deadline = time.monotonic() + _LAST_WORDS_S
-        while isinstance(self._post, _FolderPost) and time.monotonic() < deadline:
-            if self._post.receive([]):
-                return
-            time.sleep(0.05)
+    def _pass_on(self, call: Letter) -> None:
+        assert self._child
+        self._surroundings = calls.next_part(io.BytesIO(call.body)) or self._surroundings
+        self._child.calls += 1
+        with suppress(OSError):
+            wire.send(self._child.descriptor, call)
 
-    def _run(self, call: Letter) -> tuple[int, bytes]:
-        """Have the child run a call. Gives RESULT with its outcome, or DIED with the reason."""
+    def _outcome(self) -> tuple[int, bytes]:
+        """Wait for the child. Gives RESULT with the call's outcome, or DIED with the reason."""
         child, limit_s, grace_s = self._child, self._orders["time"], self._orders["grace"]
         assert child
-        self._surroundings = calls.surroundings_in(call.body) or self._surroundings
-        child.calls += 1
-        with suppress(OSError):
-            wire.send(child.descriptor, call)
         deadline, is_late = time.monotonic() + (limit_s or inf) - (grace_s or 0), False
         while True:
             ready = self._wait(min(self._post.rest_s(True), deadline - time.monotonic()))
@@ -281,7 +288,7 @@ def main(descriptor: int, path: str, way: str, slot: int, orders: Any) -> int:
     """Serve until told to end, and give the exit code. `way` says how the folder is reached."""
     folder, supervisor = PrivateFolder(descriptor), None
     if way == "once":
-        folder.put("result", calls.CallRunner().run(folder.get("call")))
+        folder.put("result", calls.CallRunner().run(io.BytesIO(folder.get("call"))))
         return 0
     worker = slot << 32 | int.from_bytes(os.urandom(4), "big")
     try:
@@ -291,7 +298,7 @@ def main(descriptor: int, path: str, way: str, slot: int, orders: Any) -> int:
             supervisor = _Supervisor(
                 _FolderPost(folder, worker, orders["patience"]), worker, orders
             )
-        code = supervisor.serve()
+        code = supervisor.serve(lingers=way == "own")
     except _InChild as start:
         channel, surroundings = start.args
     except _ClientGone:
