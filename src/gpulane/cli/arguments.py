@@ -100,6 +100,12 @@ def add_task_and_node(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--node", type=int, default=0, metavar="N", help="Its node of this rank")
 
 
+def add_tasks(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--task", action="append", metavar="N", help="Only these tasks, from 0, such as 3 or 3,5-7"
+    )
+
+
 def named_value(text: str, flag: str, example: str) -> tuple[str, str]:
     """Split a flag's NAME=VALUE."""
     name, equals, value = text.partition("=")

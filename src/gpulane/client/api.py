@@ -14,6 +14,8 @@ from itertools import islice
 from math import inf
 from typing import IO, TYPE_CHECKING, overload
 
+from msgspec.structs import replace
+
 from gpulane.client import submissions, target_name
 from gpulane.client.context import Context, On, Resources, info_of, print_notice
 from gpulane.client.describing import JobFile, describe
@@ -37,6 +39,7 @@ from gpulane.errors import BadInput, Refused, StoreError, did_you_mean
 from gpulane.gpu.card import Host
 from gpulane.job.description import Description, checked, with_defaults
 from gpulane.job.model import Job
+from gpulane.job.spans import Spans, TaskChoice, chosen
 from gpulane.job.task import STATES, State, Task
 from gpulane.job.units import seconds_of
 from gpulane.store.folder import STREAMS, Stream
@@ -166,10 +169,17 @@ class Client:
             described = _describe(context, file, keys, on)
             return submissions.shell(context, self._monitor, described, on, force)
 
-    def retry(self, job: JobId, *, force: bool = False, **keys: object) -> JobStatus:
-        """Run again, under the same id, the tasks that didn't succeed. `keys` are resources."""
+    def retry(
+        self, job: JobId, *, tasks: TaskChoice | None = None, force: bool = False, **keys: object
+    ) -> JobStatus:
+        """Run again, under the same id, the tasks that didn't succeed. `keys` are resources.
+
+        `tasks` names the only ones to take, as 3, [3, 5] or "3,5-7". The others may still run.
+        """
+        spans = None if tasks is None else chosen(tasks)
         with self._resources.context() as context:
-            return status_of(submissions.retry(context, _current(context, job), keys, force=force))
+            stored = _current(context, job)
+            return status_of(submissions.retry(context, stored, keys, force=force, tasks=spans))
 
     def rerun(self, job: JobId, *, on: On = None, force: bool = False, **keys: object) -> str:
         """Submit the job anew with today's files, by default to its target. Gives the new id."""
@@ -397,8 +407,18 @@ class Client:
             raise TimedOut(statuses)
         return ended if given is job else ended[0]
 
-    def cancel(self, *jobs: JobId, wait: bool = True) -> list[JobStatus]:
-        """Cancel the jobs, and with `wait` give their tasks up to a minute to end."""
+    def cancel(
+        self, *jobs: JobId, tasks: TaskChoice | None = None, wait: bool = True
+    ) -> list[JobStatus]:
+        """Cancel the jobs, and with `wait` give their tasks up to a minute to end.
+
+        `tasks` names those of one job to cancel alone, as 3, [3, 5] or "3,5-7". Its status then
+        lists these.
+        """
+        if tasks is not None:
+            if len(jobs) != 1:
+                raise BadInput("tasks can be named for one job only")
+            return [self._cancel_tasks(jobs[0], chosen(tasks), wait)]
         with self._resources.context() as context:
             store = context.store
             known = [(_recovered if wait else _known)(context, job) for job in jobs]
@@ -411,6 +431,19 @@ class Client:
             for _ in self._monitor.watch(asked, deadline=time.monotonic() + _CANCEL_PATIENCE_S):
                 pass
         return [status_of(store.find(stored.id)) for stored in known]
+
+    def _cancel_tasks(self, job: JobId, tasks: Spans, wait: bool) -> JobStatus:
+        from gpulane.client import single_tasks
+
+        with self._resources.context() as context:
+            store, stored = context.store, (_current if wait else _known)(context, job)
+            single_tasks.cancel(context, stored, tasks, settles=wait)
+        if wait:
+            deadline = time.monotonic() + _CANCEL_PATIENCE_S
+            single_tasks.await_ends(self._monitor, store, store.find(stored.id), tasks, deadline)
+        stored = store.find(stored.id)
+        named = store.with_attempts(stored, single_tasks.named(store, stored, tasks))
+        return replace(status_of(stored), tasks=tuple(named))
 
     # Into a running job.
 
@@ -576,8 +609,8 @@ class Client:
             active = context.store.active() if ids else []
             involved = [job for job in active if {job.id, *job.after, *job.takes_from} & {*ids}]
             _poll_with_notices(context, involved)
-            chosen = [context.store.find(id) for id in ids]
-            return clean(context, chosen, older_than, force=force, dry_run=dry_run)
+            named = [context.store.find(id) for id in ids]
+            return clean(context, named, older_than, force=force, dry_run=dry_run)
 
     def forget(self, job: JobId) -> None:
         """Delete one job that is known to have ended, with all its files, and nothing else."""

@@ -62,7 +62,8 @@ def _poll(context: Context, jobs: Sequence[StoredJob]) -> list[StoredJob]:
     for job in filter(None, (context.store.get(job.id) for job in jobs)):
         if job.has_ended or job.id in untidy:
             with suppress(Unreachable):  # `clean` does it otherwise
-                target.tidy(job)
+                for round in job.rounds:
+                    target.tidy(round)
                 tidied.append(job)
     return [job for job in tidied if not job.has_ended]
 
@@ -73,8 +74,8 @@ def request_cancel(context: Context, job: StoredJob) -> StoredJob:
         was_cancelled = job.is_cancelled
         job.is_cancelled |= not job.has_ended
     try:
-        if not job.has_ended:
-            context.target(job.target).cancel(job)
+        for round in [] if job.has_ended else job.rounds:
+            context.target(job.target).cancel(round)
     except Unreachable:
         with context.store.editing(job.id) as job:
             job.is_cancelled = was_cancelled
@@ -213,9 +214,9 @@ class _Interest:
         return not (self.is_settled or self.mailbox.is_abandoned)
 
     @property
-    def phase(self) -> tuple[str, int, bool]:
+    def phase(self) -> tuple[object, ...]:
         """Changes when news of the job is likely to come soon: on a retry or a cancellation."""
-        return self.job.id, self.job.round, self.job.is_cancelled
+        return self.job.id, self.job.round, self.job.is_cancelled, repr(self.job.cancelled_tasks)
 
     def fail(self, error: BaseException) -> None:
         self.is_settled = True
@@ -234,7 +235,7 @@ class _Poller:
         self.has_retired = False
         self._resources, self._entry, self._lock = resources, entry, lock
         self._interests: list[_Interest] = []
-        self._phases: set[tuple[str, int, bool]] = set()  # of the interests
+        self._phases: set[tuple[object, ...]] = set()  # of the interests
         self._has_new_jobs = False
         self._wake = threading.Event()
         self._silent_since: float | None = None

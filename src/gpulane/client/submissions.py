@@ -29,6 +29,7 @@ from gpulane.client.scripts import script_hashes
 from gpulane.errors import BadInput, Refused, Unreachable
 from gpulane.job.description import Description
 from gpulane.job.model import Job
+from gpulane.job.spans import Spans
 from gpulane.launch.script import read_secrets, secrets_script
 from gpulane.launch.site import Run
 from gpulane.launch.starts import Starts
@@ -237,11 +238,16 @@ def submit(context: Context, prepared: Prepared) -> StoredJob:
 
 
 def retry(
-    context: Context, stored: StoredJob, keys: Mapping[str, object], *, force: bool
+    context: Context,
+    stored: StoredJob,
+    keys: Mapping[str, object],
+    *,
+    force: bool,
+    tasks: Spans | None = None,
 ) -> StoredJob:
     """Run the tasks that didn't succeed again, as a new round under the same id.
 
-    `keys` give it other resources.
+    `keys` give it other resources. With `tasks` it takes only those, and the job may still run.
     """
     from gpulane.client import again
 
@@ -249,7 +255,7 @@ def retry(
     with _sole_submitter(store.folder(stored), wait=True):
         _recover_retry(context, store.find(stored.id))
         stored = store.find(stored.id)
-        submission = _next_round(context, stored, force=force)
+        submission = _next_round(context, stored, tasks, force=force)
         run, origin = submission.run, None
         # Only a job that runs in place has today's files in a retry.
         recorder = Recorder(run.job.workdir if _sees_workdir(run, target) else None)
@@ -271,6 +277,8 @@ def retry(
             os.unlink(store.run_path(stored, submission.run.round))
             raise
         stored = _accept(context, stored, submission.run, receipt)
+        if stored.is_cancelled:  # meanwhile
+            target.cancel(stored)
         recorder.save(submission.folder, submission.run.round)
         if origin:
             origin.save(submission.folder)
@@ -281,12 +289,20 @@ def _sees_workdir(run: Run, target: AnyTarget) -> bool:
     return target.shares_files and not run.job.self_contained
 
 
-def _next_round(context: Context, stored: StoredJob, *, force: bool) -> Submission:
+def _next_round(
+    context: Context, stored: StoredJob, tasks: Spans | None, *, force: bool
+) -> Submission:
     """What the target is given for a retry. Refuses a job that has nothing to retry."""
+    from gpulane.client.single_tasks import to_retry
+
     store, folder = context.store, context.store.folder(stored)
-    if not stored.has_ended:
-        raise Refused(f"job {stored.id} is still {stored.state}", fix="Wait for it, or cancel it.")
-    failed = (task for task in store.tasks(stored) if task.state != "succeeded")
+    if not (stored.has_ended or tasks):
+        named = ", or name the tasks that have ended with --task" if stored.size > 1 else ""
+        raise Refused(
+            f"job {stored.id} is still {stored.state}", fix=f"Wait for it, or cancel it{named}."
+        )
+    unsuccessful = (task for task in store.tasks(stored) if task.state != "succeeded")
+    failed = to_retry(context, stored, tasks) if tasks else unsuccessful
     again = Starts((task.index, task.attempt + 1) for task in failed)
     if not again:
         raise Refused(f"job {stored.id} has succeeded, so there is nothing to retry")
@@ -297,8 +313,11 @@ def _next_round(context: Context, stored: StoredJob, *, force: bool) -> Submissi
     after = unfinished_dependencies(context, known, context.target(stored.target))
     job = replace(earlier.job, after=tuple(other.id for other in after))
     secrets = read_secrets(os.fsdecode(folder.read("secrets.sh"))) if earlier.has_secrets else {}
+    # A unit whose tasks were cancelled singly may outlast its job in the scheduler's queue.
+    has_units = not stored.has_ended or bool(stored.cancelled_tasks)
+    overlaps = has_units and context.target(stored.target).may_overlap(stored)
     return Submission(
-        run=replace(earlier, job=job, round=stored.round + 1, again=again),
+        run=replace(earlier, job=job, round=stored.round + 1, again=again, overlaps=overlaps),
         folder=folder,
         after=after,
         force=force,
@@ -379,9 +398,7 @@ def recover_abandoned(
     """
     store = context.store
     unaccepted = list(filter(among, store.unaccepted()))
-    retried = [
-        job for job in jobs if job.has_ended and os.path.exists(store.run_path(job, job.round + 1))
-    ]
+    retried = [job for job in jobs if os.path.exists(store.run_path(job, job.round + 1))]
     errors = []
     for stale in (*unaccepted, *retried):
         try:
@@ -448,7 +465,9 @@ def _accept(context: Context, stored: StoredJob, run: Run, receipt: Receipt) -> 
         if run.round > stored.round:
             context.store.reopen(stored, run)
         stored.is_accepted, stored.handle = True, msgspec.to_builtins(receipt.handle)
-        stored.native_id, stored.simulated = receipt.native_id, receipt.simulated
+        ids = [stored.native_id if stored.earlier_rounds else None, receipt.native_id]
+        stored.native_id = ",".join(dict.fromkeys(filter(None, ids))) or None
+        stored.simulated = receipt.simulated
     context.target(stored.target).accepted(stored)
     return stored
 

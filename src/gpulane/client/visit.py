@@ -51,8 +51,9 @@ class TaskVisit:
         self._mark = b"\x1e%d " % guest.mark
         raw = "stty raw -echo; " if size else ""
         asking = f"{raw}printf '\\036%s ask\\n' {guest.mark}; {READ_A_LINE}"
+        [(round, _)] = job.by_round([task])
         self.line: ScriptLine = context.target(job.target).enter(
-            job, task, guest.node, asking, size
+            round, task, guest.node, asking, size
         )
         # What has been read of each stream, and not yet passed on.
         self.unread = {each: b"" for each in (self.line.output, self.line.errors) if each}

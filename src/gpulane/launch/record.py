@@ -24,6 +24,7 @@ This is the record's one reader in Python, and sh/record.sh is the one in shell.
 | piece | LENGTH | a part of that archive has come in the stream |
 | sent | LENGTH | the length of all the parts |
 | stranded | | its folder is packed, and could not be handed in |
+| cancelled | | the user has cancelled the task, and `exit` follows |
 | exit | CODE TIME | the task has ended |
 | retry | CODE TIME | the attempt failed, and another follows |
 | resume | CODE TIME | the attempt reached its time limit, and another follows |
@@ -87,6 +88,7 @@ class RecordedAttempt(Struct, kw_only=True):
     follows: int | None = None  # the exit code of the last, if this one needs a new allocation
     resumed: int = 0  # how often, if that was all that it may be
     was_stopped: bool = False
+    is_cancelled: bool = False
     stopped: float | None = None
     is_superseded: bool = False  # a later attempt at the task is known
     timed_out: bool = False
@@ -122,6 +124,8 @@ class RecordedAttempt(Struct, kw_only=True):
             self.retried_code, self.ended = int(first), _time(rest)
         elif key == "resumed" and _is_number(value):
             self.resumed = int(value)
+        elif key == "cancelled":  # which needs no `start` before it
+            self.is_cancelled = self.has_started = True
         elif key == "stopped":
             self.was_stopped, self.stopped = True, _time(rest)
         elif key == "node" and not self.failed_node:
@@ -189,7 +193,10 @@ class RecordedAttempt(Struct, kw_only=True):
             task.nodes = tuple(self.nodes[rank] for rank in sorted(self.nodes))
         if self.use:
             give_use(task, self.use)
-        if self.exit_code is not None:
+        if self.exit_code is not None and self.is_cancelled:
+            task.state, task.reason_code = "cancelled", ReasonCode.CANCELLED
+            task.ended = self.ended if self.started else None
+        elif self.exit_code is not None:
             self._end(task, self.exit_code)
         elif not self.is_superseded:
             return task

@@ -25,7 +25,7 @@ _RENDEZVOUS = (
     *("MASTER_ADDR", "MASTER_PORT", "PET_MASTER_ADDR", "PET_MASTER_PORT"),
     *("PET_NNODES", "PET_NODE_RANK"),
 )
-_SPREAD = 'on_each_node /bin/sh "$_gl_dir/launch.sh" --node "$gpulane_position" "$gpulane_attempt"'
+_SPREAD = 'on_each_node /bin/sh "$_gl_dir/{}" --node "$gpulane_position" "$gpulane_attempt"'
 
 
 def launcher(run: Run, site: Site) -> str:
@@ -81,6 +81,8 @@ def _parts(run: Run, site: Site) -> Iterator[str]:
     else:
         yield from ("begin", "to_stream" if site.streams else "to_files", "record", "unit")
         yield "sampler"
+        if run.job.tasks > 1:
+            yield "cancel"
         if run.job.workers:
             yield "workers"
         if site.after:
@@ -152,6 +154,8 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
     yield assign(newline="\n", hand_over=_hands_over(job, site), round_number=run.round)
     yield assignments("gpulane_", {"is_interactive": run.interactive})
     yield assign(retries=job.retries, resume=job.resume, keeps_setup=command.keeps_setup(run))
+    if run.overlaps:  # another round has units of the same numbers
+        yield assign(door_suffix=f".{run.round}")
     if site.umask is not None:
         yield f"umask {site.umask:03o}"
     if site.streams:
@@ -160,7 +164,7 @@ def _settings(run: Run, site: Site) -> Iterator[str]:
         yield assign(count=run.count, pack=1 if job.workers else job.pack, uuids="")
         if job.workers:
             yield assign(units=run.units)
-        yield assign(spreads=job.command_nodes > 1)
+        yield assign(spreads=job.command_nodes > 1, kill_delay=KILL_DELAY_S)
         # A native script that has ended runs again whenever its scheduler starts it again.
         yield assign(reruns=bool(job.as_written and job.as_written.script) and job.pack == 1)
     if job.time_s:
@@ -294,4 +298,4 @@ def _unit_steps(run: Run, site: Site) -> Iterator[str]:
     yield from sampler_lines(run.job, simulated=site.simulated)
     if not site.requeues:
         yield "_gl_has_room() { :; }; _gl_requeue() { false; }"
-    yield function("_gl_start", [_SPREAD if is_spread else "_gl_payload"])
+    yield function("_gl_start", [_SPREAD.format(run.launcher_name) if is_spread else "_gl_payload"])

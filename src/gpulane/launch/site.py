@@ -53,6 +53,8 @@ class Run(Struct, frozen=True, kw_only=True):
     job: Job
     round: int = 1
     again: Starts = Starts()  # in later rounds: each task and its next attempt
+    # Units of an earlier round may still start or run, so this one's files have other names.
+    overlaps: bool = False
     has_inputs: bool = False  # the job's folder holds `inputs`, or its archive inputs.tar
     has_data: bool = False  # likewise `data`, to which links among the inputs lead
     scripts: dict[str, str] = {}  # of a job that runs in place: the SHA-256 of each at submission
@@ -61,6 +63,11 @@ class Run(Struct, frozen=True, kw_only=True):
     has_secrets: bool = False  # the job's folder holds secrets.sh
     interactive: bool = False
     has_remote_workdir: bool = False  # `job.workdir` is a folder of the target's, not of this host
+
+    @property
+    def launcher_name(self) -> str:
+        """The name of the round's launcher in the job's folder."""
+        return f"launch.{self.round}.sh" if self.overlaps else "launch.sh"
 
     @property
     def count(self) -> int:

@@ -11,7 +11,7 @@ from typing import Any
 
 from gpulane.errors import StoreError
 
-VERSION = 4  # migrations.py has a step for each
+VERSION = 5  # migrations.py has a step for each
 _APPLICATION_ID = 0x67706C6E
 _LOCK_PATIENCE_S = 60
 _MOST_IDLE_CONNECTIONS = 4

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from gpulane.errors import BadInput, StoreError
 from gpulane.job.reason import ReasonCode
+from gpulane.job.spans import spans_of
 from gpulane.job.task import ACTIVE, Attempt, State, Task
 from gpulane.launch.site import Run
 from gpulane.launch.starts import Starts
@@ -138,6 +139,10 @@ class Store:
         [(ids,)] = self.database.rows(f"SELECT group_concat(id, ' ') FROM jobs WHERE {condition}")
         return set((ids or "").split())
 
+    def amended(self) -> list[StoredJob]:
+        """The active jobs of which single tasks have been cancelled or retried."""
+        return self._jobs(f"{_IS_ACTIVE} AND is_amended")
+
     def unaccepted(self) -> list[StoredJob]:
         """The jobs whose submission is under way, or broke off."""
         return self._jobs("state = 'submitting'")
@@ -219,14 +224,15 @@ class Store:
         """Write the job's row. Call it in the transaction that read the job, as `editing` does."""
         self.database.rows(
             "INSERT OR REPLACE INTO jobs "
-            "(id, name, state, target, submitted, is_cancelled, version, body) "
-            "VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
+            "(id, name, state, target, submitted, is_cancelled, is_amended, version, body) "
+            "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)",
             int(job.id),
             job.name,
             job.state if job.is_accepted else "submitting",
             job.target.name,
             job.submitted,
             int(job.is_cancelled),
+            int(bool(job.cancelled_tasks or job.taken_over)),
             VERSION,
             msgspec.json.encode(job),
         )
@@ -240,33 +246,47 @@ class Store:
             self.save(job)
 
     def apply(self, progress: Progress) -> None:
-        """Record news of a job, unless it is of an earlier round or would change a known end."""
+        """Record news of a job, unless its round is over or it would change a known end."""
         with self.database.transaction():
             job = self.get(progress.id)
-            if job is None or job.round != progress.round or job.has_ended:
+            if not job or job.has_ended or progress.round not in (job.round, *job.earlier_rounds):
                 return
-            before = msgspec.json.encode(job)
-            self._write_tasks(job, progress.tasks)
+            before, tasks = msgspec.json.encode(job), progress.tasks
+            if job.earlier_rounds:
+                tasks = [task for task in tasks if job.round_of(task.index) <= progress.round]
+            self._write_tasks(job, tasks)
             for first in range(0, len(progress.earlier), _PAGE):
                 self._rows(job).add_earlier(progress.earlier[first : first + _PAGE])
             for attempt in progress.earlier:
                 job.most_used.take(attempt)
             if progress.end_rest:
-                self._end_rest(job, progress.end_rest, progress.reason, progress.reason_code)
-            if progress.handle is not None:
+                self._end_rest(job, progress.end_rest, progress)
+            if progress.handle is not None and progress.round == job.round:
                 job.handle = msgspec.to_builtins(progress.handle)
-            self._summarise(job, progress.reason, progress.reason_code)
+            elif progress.handle is not None:
+                job.earlier_rounds[progress.round] = msgspec.to_builtins(progress.handle)
+            reason = progress.reason, progress.reason_code
+            if job.earlier_rounds and "running" in job.counts:  # each round has its own
+                reason = None, None
+            elif job.earlier_rounds and (progress.end_rest or not progress.reason):
+                reason = job.reason, job.reason_code
+            self._summarise(job, *reason)
             if msgspec.json.encode(job) != before:
                 self.save(job)
 
     def reopen(self, job: StoredJob, run: Run) -> None:
-        """Start the job's next round. Call it while editing the job."""
+        """Start the job's next round, beside any that go on. Call it while editing the job."""
+        if job.has_ended:
+            job.earlier_rounds, job.taken_over, job.is_cancelled = {}, {}, False
+        else:
+            job.earlier_rounds[job.round] = job.handle
+            job.taken_over[run.round] = spans_of(task for task, _ in run.again)
         waiting = (Task(index=task, attempt=number) for task, number in run.again)
         while page := list(islice(waiting, _PAGE)):
             self._write_tasks(job, page)
         job.round, job.ended = run.round, None
         job.nodes = max(job.nodes, run.job.command_nodes)
-        job.is_cancelled = job.is_delivered = False
+        job.is_delivered = False
         self._summarise(job, None, None)
 
     def remove(self, job: StoredJob) -> None:
@@ -320,17 +340,24 @@ class Store:
             job.counts, job.revision = dict(+counts), job.revision + 1
             rows.write_latest(changed, job.revision)
 
-    def _end_rest(
-        self, job: StoredJob, state: State, reason: str | None, code: ReasonCode | None
-    ) -> None:
-        """End every task that is pending or running. Those with no row still get none."""
+    def _end_rest(self, job: StoredJob, state: State, news: Progress) -> None:
+        """End the round's tasks that are pending or running. Those with no row still get none."""
+        reason, code, others = news.reason, news.reason_code, Counter[State]()
         for active in ACTIVE:
-            while page := self.tasks_in(job, active, _PAGE):
-                ended = (replace(t, state=state, reason=reason, reason_code=code) for t in page)
+            first = 0
+            while page := self.tasks_in(job, active, _PAGE, range(first, job.size)):
+                own = [task for task in page if job.round_of(task.index) == news.round]
+                ended = (replace(t, state=state, reason=reason, reason_code=code) for t in own)
                 self._write_tasks(job, ended)
-        if untouched := job.counts.pop("pending", 0):
+                others[active] += len(page) - len(own)
+                first = page[-1].index + 1
+        untouched = job.counts.get("pending", 0) - others["pending"]
+        if untouched and news.round == job.oldest_round:
             job.rest, job.rest_reason, job.rest_reason_code = state, reason, code
-            job.counts[state] = job.counts.get(state, 0) + untouched
+            counts = Counter(job.counts)
+            counts["pending"] -= untouched
+            counts[state] += untouched
+            job.counts = dict(+counts)
 
     def _summarise(self, job: StoredJob, reason: str | None, code: ReasonCode | None) -> None:
         """Derive the job's state from its tasks'. `reason` is why it waits, if it is active."""

@@ -82,7 +82,12 @@ _VERSION_4 = (
     "ALTER TABLE attempts ADD COLUMN gpus_used INTEGER",
     "ALTER TABLE attempts ADD COLUMN peak_address_space_mib INTEGER",
 )
-_STEPS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
+_VERSION_5 = (
+    # Single tasks have been cancelled, or retried while the job ran.
+    "ALTER TABLE jobs ADD COLUMN is_amended INTEGER NOT NULL DEFAULT 0",
+    "CREATE INDEX jobs_amended ON jobs (state) WHERE is_amended",
+)
+_STEPS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4, _VERSION_5)
 
 
 def migrate(store: Store) -> None:

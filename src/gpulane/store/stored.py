@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from gpulane.errors import BadInput
 from gpulane.job.reason import ReasonCode
+from gpulane.job.spans import Spans, holds
 from gpulane.job.task import ACTIVE, OtherFiles, State, Task
 from gpulane.store.most_used import MostUsed
 
@@ -33,7 +36,12 @@ class StoredJob(Struct, kw_only=True, omit_defaults=True):
     ended: float | None = None
     size: int  # the number of tasks
     nodes: int = 1  # the most on which a task's command has been run, each with logs of its own
-    round: int = 1
+    round: int = 1  # the latest
+    # A retry of single tasks may start a round while earlier ones go on. These are their handles,
+    # and the tasks that each such round has taken over.
+    earlier_rounds: dict[int, Handle] = {}
+    taken_over: dict[int, Spans] = {}
+    cancelled_tasks: dict[int, Spans] = {}  # by round, those that the user has cancelled singly
     after: tuple[str, ...] = ()  # those that had not ended at its submission
     takes_from: tuple[str, ...] = ()  # the jobs from whose folders it takes outputs
     is_accepted: bool = False  # the target has this round
@@ -61,6 +69,33 @@ class StoredJob(Struct, kw_only=True, omit_defaults=True):
     @property
     def has_ended(self) -> bool:
         return self.state not in ACTIVE
+
+    @property
+    def rounds(self) -> list[StoredJob]:
+        """The job as each of its open rounds has it, with that round's handle, oldest first."""
+        earlier = self.earlier_rounds.items()
+        return [*(replace(self, round=n, handle=h, earlier_rounds={}) for n, h in earlier), self]
+
+    def round_of(self, task: int) -> int:
+        """The round that has the say on this task. No task is unfinished in two."""
+        takers = (number for number, tasks in self.taken_over.items() if holds(tasks, task))
+        return max(takers, default=self.oldest_round)
+
+    @property
+    def oldest_round(self) -> int:
+        """The round that the others in `rounds` have taken their tasks from."""
+        return min(self.taken_over, default=self.round + 1) - 1
+
+    def by_round(self, tasks: Iterable[Task]) -> list[tuple[StoredJob, list[Task]]]:
+        """Each of `rounds` that has any of these tasks, with those."""
+        own: dict[int, list[Task]] = {each.round: [] for each in self.rounds}
+        for task in tasks:
+            own.get(self.round_of(task.index), own[self.round]).append(task)
+        return [(each, own[each.round]) for each in self.rounds if own[each.round]]
+
+    def has_cancelled(self, task: int) -> bool:
+        """Whether the user has cancelled this task singly in `round`."""
+        return holds(self.cancelled_tasks.get(self.round, []), task)
 
     def check_task(self, index: int) -> None:
         """Refuse a number that none of its tasks has."""

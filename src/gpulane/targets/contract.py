@@ -161,6 +161,23 @@ class Target(ABC, Generic[H, R]):
     def cancel(self, job: StoredJob) -> None:
         """Ask for the job's end. Later polls report it, and `job.is_cancelled` is set by then."""
 
+    def cancel_tasks(self, job: StoredJob, tasks: Sequence[Task]) -> bool:
+        """Ask for the end of these unfinished tasks of `job.round`, and leave the others alone.
+
+        `job.has_cancelled` says so by then. True promises that one which the next poll finds
+        pending never starts. Raises Refused, having changed nothing, if it can't be done.
+        """
+        from gpulane.launch.cancelling import refusal
+
+        raise refusal(job.id, f"{self.entry.name} has no way to do that")
+
+    def may_overlap(self, job: StoredJob) -> bool:
+        """Whether a further round may start while this job runs.
+
+        If so, `poll` follows all of `job.rounds`, and each round runs its own `Run.launcher_name`.
+        """
+        return False
+
     def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
         """Bring the logs of every attempt of these tasks up to date in the job's folder."""
 

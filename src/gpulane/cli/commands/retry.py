@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 
-from gpulane.cli.arguments import add_job, add_json
+from gpulane.cli.arguments import add_job, add_json, add_tasks
 from gpulane.cli.job_flags import add_resource_flags, job_keys
 from gpulane.cli.job_view import place_of, tally, without_tasks
 from gpulane.cli.output import client_for, print_json, say
@@ -12,6 +12,7 @@ from gpulane.cli.output import client_for, print_json, say
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job(parser)
+    add_tasks(parser)
     add_resource_flags(parser)
     add_json(parser)
     parser.add_argument(
@@ -20,8 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    job = client_for(arguments).retry(arguments.job, force=arguments.force, **job_keys(arguments))
-    say(f"job {job.id} is queued again on {place_of(job)} (tasks: {tally(job)})")
+    job = client_for(arguments).retry(
+        arguments.job, tasks=arguments.task, force=arguments.force, **job_keys(arguments)
+    )
+    what = (
+        f"job {job.id} has tasks"
+        if arguments.task and sum(job.counts.values()) > 1
+        else f"job {job.id} is"
+    )
+    say(f"{what} queued again on {place_of(job)} (tasks: {tally(job)})")
     if arguments.json:
         print_json(without_tasks(job))
     else:

@@ -2,7 +2,7 @@
 
 # Sets _gl_door to the file that describes this launcher's current attempt.
 _gl_name_door() {
-    _gl_door=$_gl_dir/running.${gpulane_unit:-$$}.${gpulane_node_rank:-0}
+    _gl_door=$_gl_dir/running.${gpulane_unit:-$$}.${gpulane_node_rank:-0}${_gl_door_suffix-}
 }
 
 # Writes that file, as shell. It starts no process, and overwrites the last attempt's in place, since

@@ -19,6 +19,7 @@ _gl_start_sampler() {
         trap '' HUP INT TERM USR1 USR2 ${_gl_messages-} ${gpulane_stop_signals-}
         _gl_mark $((_gl_tree + 1))
         sleep 0.5 8>&- || sleep 1 8>&-
+        _gl_watch_for_cancel
         _gl_sample $$ "${gpulane_node_rank:-0}"
     ) </dev/null >/dev/null 2>&1 3>&- 4>&- 5<&- 6<&- 7<&- 9<&- &
     _gl_sampler=$!

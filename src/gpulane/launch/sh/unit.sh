@@ -1,10 +1,10 @@
 # Started by a scheduler: runs this unit's tasks in turn, each with its further attempts.
 
-gpulane_stop_within_s='' _gl_stop_timer='' _gl_has_left=''
+gpulane_stop_within_s='' _gl_stop_timer='' _gl_has_left='' gpulane_is_cancelled=''
 
 # Passes the scheduler's signal on. Where a hook has set a time, SIGKILL follows after that.
 _gl_stop() {
-    if [ -n "$gpulane_stop_within_s" ] && [ -z "$gpulane_stopping" ]; then
+    if [ -n "$gpulane_stop_within_s" ] && [ "$gpulane_stopping" != 1 ]; then
         { sleep "$gpulane_stop_within_s" && _gl_kill "$_gl_tree"; } >/dev/null 2>&1 3>&- 4>&- 8>&- &
         _gl_stop_timer=$!
     fi
@@ -23,21 +23,34 @@ _gl_pass_on() {
     _gl_tell TERM
 }
 
+# Whether the user has cancelled the current task alone, and what acts on that while it runs.
+# cancel.sh replaces both.
+_gl_is_cancelled() { false; }
+_gl_watch_for_cancel() { :; }
+
+# Has a cancelled task's attempt end as a stopped one does. `_gl_run_task` takes that back.
+_gl_heed_cancel() {
+    ! _gl_is_cancelled || gpulane_is_cancelled=1 gpulane_stopping=${gpulane_stopping:-task}
+}
+
 # Runs a function as the attempt's command, and cleans up after it. It runs in the background, so
 # that the scheduler's SIGTERM can be passed on.
 _gl_supervise() {
     gpulane_timed_out='' gpulane_problem=$_gl_unit_problem gpulane_code=143
     _gl_before
+    _gl_heed_cancel # after `start`, so that a task which a client sees waiting never runs
     if [ -z "$gpulane_stopping" ]; then
         { read -r _gl_began _gl_rest </proc/uptime; } 2>/dev/null || _gl_began=0
         _gl_start_sampler
         _gl_marked_payload "$1" </dev/null &
         _gl_child=$!
         _gl_await 2>/dev/null
+        _gl_heed_cancel
         [ -z "$gpulane_is_node_share" ] || _gl_note_end_on_node
         _gl_note_cpu_time
         after_command
-        [ -z "${_gl_witness-}" ] || _gl_tell_the_rest
+        [ -z "${_gl_witness-}" ] || [ -n "$gpulane_is_cancelled" ] || _gl_tell_the_rest
+        [ -z "$gpulane_is_cancelled" ] || gpulane_stopping=${gpulane_stopping:-task} # despite the hook
         _gl_linger
         _gl_stop_sampler
         _gl_left_nothing 2>/dev/null || _gl_kill "$_gl_tree"
@@ -150,7 +163,7 @@ _gl_run_node() {
     _gl_join_nodes || exit
     _gl_supervise _gl_payload
     # Success, lest the other nodes be killed while they save their work.
-    [ -z "$gpulane_timed_out" ] || exit 0
+    [ -z "$gpulane_timed_out$gpulane_is_cancelled" ] || exit 0
     exit "$gpulane_code"
 }
 
@@ -165,13 +178,16 @@ _gl_is_stopped() {
 
 # Runs the current task until it has ended, is stopped or waits for a new allocation.
 _gl_run_task() {
+    gpulane_is_cancelled=''
     _gl_recall || return 0
     recall_task
     [ -z "$gpulane_stopping" ] || { gpulane_status=143; return; }
+    ! _gl_is_cancelled || { _gl_end_as_cancelled; return; }
     # Earlier tasks' retries may have taken this one's time.
     [ -z "${_gl_sequel+any}" ] || _gl_has_room || ! _gl_requeue || return 0
     while :; do
         _gl_run_attempt
+        [ -z "$gpulane_is_cancelled" ] || { _gl_end_as_cancelled; return; }
         if _gl_is_stopped; then
             [ -z "${_gl_awaits_retry-}" ] || _gl_files_after
             gpulane_note stopped "$gpulane_code $_gl_now"
@@ -194,6 +210,16 @@ _gl_run_task() {
     if [ -n "$gpulane_timed_out" ] && [ -z "$_gl_sequel" ] && [ "$_gl_resume" -gt 0 ]; then
         gpulane_note resumed "$gpulane_resumes"
     fi
+    gpulane_note exit "$gpulane_code $_gl_now"
+    after_task
+    [ "$gpulane_status" -ne 0 ] || gpulane_status=$gpulane_code
+}
+
+# Ends a task that has been cancelled alone, so that the unit goes on with its next.
+_gl_end_as_cancelled() {
+    [ "$gpulane_stopping" != task ] || gpulane_stopping=''
+    gpulane_is_cancelled=1 gpulane_code=143 gpulane_timed_out=''
+    gpulane_note cancelled
     gpulane_note exit "$gpulane_code $_gl_now"
     after_task
     [ "$gpulane_status" -ne 0 ] || gpulane_status=$gpulane_code

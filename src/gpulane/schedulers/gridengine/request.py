@@ -68,7 +68,7 @@ def batch_script(run: Run, options: list[list[str]], place: Place) -> str:
         [
             "#!/bin/sh",
             *("#$ " + " ".join(map(write.quote, option)) for option in options + tracking),
-            write.without_directives(f'exec /bin/sh {quote(folder)}/launch.sh "$1"\n'),
+            write.without_directives(f'exec /bin/sh {quote(folder)}/{run.launcher_name} "$1"\n'),
         ]
     )
 

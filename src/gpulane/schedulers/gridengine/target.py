@@ -142,6 +142,18 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
         self.ask(queue.QUERY, stopping.asking(self.handle_of(job), job.round))
         super().cancel(job)
 
+    def may_overlap(self, job: StoredJob) -> bool:
+        return True
+
+    def cancel_units(self, job: StoredJob, units: Sequence[int]) -> None:
+        elements = self.elements_of(job, units)
+        if self.reads_list(job):  # qdel sends only SIGKILL
+            tasks = self.tasks_of(job, units)
+            self.tell_launchers(job, tasks)
+            self.ask(stopping.awaiting(self.handle_of(job), job.round, units))
+        spans = ((id, *span) for id, own in elements.items() for span in own)
+        self.tell("\n".join(f"qdel {id} -t {first + 1}-{end}" for id, first, end in spans))
+
     def cancel_script(self, handle: GridEngineHandle, ids: Sequence[str]) -> str:
         return f"qdel {' '.join(ids)}"
 

@@ -10,6 +10,7 @@ from shlex import quote
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
+from gpulane.job.spans import numbers_in
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.schedulers.htcondor import arrivals, streams, units
@@ -19,7 +20,7 @@ from gpulane.schedulers.htcondor.streams import Start
 from gpulane.store.folder import STREAMS
 from gpulane.store.stored import StoredJob
 from gpulane.targets.batch.carrier import Archives
-from gpulane.targets.batch.handle import PartState, numbers_in
+from gpulane.targets.batch.handle import PartState
 from gpulane.targets.batch.merge import Records
 from gpulane.targets.batch.target import BatchTarget
 from gpulane.targets.contract import Submission
@@ -161,7 +162,10 @@ class StreamedFiles(Archives[HTCondorHandle]):
 
 def _pack_for_retry(transport: Transport, folder: str, run: Run) -> set[int]:
     """Make an archive of each retried task that has a folder, and give those tasks."""
-    _run(transport, folder, units.emptying(folder, run.token, run.round - 1))
+    if run.overlaps:  # the units of other tasks may yet need their archives
+        _run(transport, folder, units.receiving_all(folder, run.token))
+    else:
+        _run(transport, folder, units.emptying(folder, run.token, run.round - 1))
     listed = transport.run(f"cd {quote(folder)} && ls work tasks | grep -v '[.].*[.]'").text
     kept = set(map(int, re.findall(r"^(\d+)(?:\.tar)?$", listed, re.MULTILINE)))
     tasks = [

@@ -138,7 +138,7 @@ def _batch_name(run: Run) -> Iterator[str]:
 
 
 def _files(run: Run, config: ScheddConfig) -> Iterator[str]:
-    yield "executable = launch.sh"
+    yield f"executable = {run.launcher_name}"
     if run.interactive:
         # HTCondor's sshd runs this in place of a login shell.
         yield "environment = \"SSH_ORIGINAL_COMMAND='exec /bin/sh ./launch.sh'\""

@@ -17,7 +17,9 @@ from gpulane.gpu.card import Host
 from gpulane.job.description import Description
 from gpulane.job.model import Job
 from gpulane.job.reason import ReasonCode
+from gpulane.job.spans import spans_of
 from gpulane.job.task import Task
+from gpulane.launch import cancelling
 from gpulane.launch.site import Run
 from gpulane.schedulers.htcondor import (
     access,
@@ -28,6 +30,7 @@ from gpulane.schedulers.htcondor import (
     images,
     machines,
     request,
+    single_tasks,
     streams,
     survey,
     way_in,
@@ -106,7 +109,7 @@ class HTCondorTarget(BatchTarget[HTCondorHandle]):
         workdir = os.path.expanduser(place.workdir or "") if run.has_remote_workdir else None
         files = {
             name: request.submit_file(run, container, site, pool.most_disk_mib),
-            "launch.sh": launch_script(run, workdir, container, site),
+            run.launcher_name: launch_script(run, workdir, container, site),
         }
         if run.follows:
             files["gather.sh"] = gate.gathering(run, place.folder)
@@ -194,6 +197,46 @@ class HTCondorTarget(BatchTarget[HTCondorHandle]):
         """Also removes the job's gate, which is known by its folder, whose name holds the token."""
         gates = f'GpulaneFollower =!= undefined && regexp("{handle.token}", Iwd)'
         return f"condor_rm -constraint {_of([handle])}\ncondor_rm -constraint {quote(gates)}"
+
+    def cancel_tasks(self, job: StoredJob, tasks: Sequence[Task]) -> bool:
+        super().cancel_tasks(job, tasks)
+        # Without a stream, a task of a pack may have run unseen.
+        return self.handle_of(job).extra.is_streamed or self.run_of(job).job.pack == 1
+
+    def cancel_units(self, job: StoredJob, units: Sequence[int]) -> None:
+        handle = self.handle_of(job)
+        if handle.extra.is_paced and not handle.extra.is_verbatim and self.reads_list(job):
+            self.ask(single_tasks.noting(handle, spans_of(self.tasks_of(job, units))))
+        elif handle.extra.is_paced:
+            [queued] = self.ask(single_tasks.listing(handle, units))
+            if len(queued.text.split()) < len(units):
+                cause, instead = "HTCondor has yet to make their jobs", "Try again later. Or else "
+                raise cancelling.refusal(job.id, cause, instead)
+        self.tell(single_tasks.removing(handle, units))
+
+    def tell_launchers(self, job: StoredJob, tasks: Sequence[int]) -> None:
+        self.require_list(job)
+        handle, run, spans = self.handle_of(job), self.run_of(job), spans_of(tasks)
+        untold = {run.unit_of(task) or 0 for task in tasks}
+
+        def tell_running() -> None:
+            [running] = self.ask(single_tasks.listing(handle, untold, only_running=True))
+            for unit in map(int, running.text.split()):
+                reply = self.transport.run(single_tasks.telling(handle, unit, job.round, spans))
+                if single_tasks.DONE in reply.text:
+                    untold.remove(unit)
+                elif self.ask(single_tasks.listing(handle, [unit], only_running=True))[0].text:
+                    cause = f"their pack is running, and can't be entered ({reply.complaint})"
+                    raise cancelling.refusal(job.id, cause)
+
+        tell_running()  # first, so that a site with no way in is left as it was
+        self.ask(single_tasks.noting(handle, spans))
+        tell_running()
+
+    def may_overlap(self, job: StoredJob) -> bool:
+        # A job that follows others has one gate, and one archive of their outputs.
+        follows = job.after or self.run_of(job).follows
+        return not (self.handle_of(job).extra.is_verbatim or (follows and not job.has_ended))
 
     def explain(self, job: StoredJob) -> list[str]:
         handle = self.handle_of(job)

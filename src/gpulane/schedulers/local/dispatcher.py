@@ -20,13 +20,13 @@ from gpulane.schedulers.local.handle import LocalHandle
 from gpulane.schedulers.local.lanes import Lanes
 from gpulane.schedulers.local.machine import without_gpus
 from gpulane.schedulers.local.placement import Holding
-from gpulane.schedulers.local.queued_job import Pace, QueuedJob
+from gpulane.schedulers.local.queued_job import Pace, QueuedJob, key_of
 from gpulane.schedulers.local.room import Room
 from gpulane.schedulers.local.samplers import Samplers
 from gpulane.schedulers.local.settings import is_this_machine
 from gpulane.schedulers.local.turns import Turns
 from gpulane.store.jobs import Store
-from gpulane.store.stored import Progress
+from gpulane.store.stored import Progress, StoredJob
 
 _SHORT_TASK_S = 0.5
 
@@ -40,7 +40,8 @@ class Dispatcher:
         self.cards = CardPool()
         self.lanes = Lanes()
         self.samplers = Samplers(self.lanes.others)
-        self.jobs: dict[str, QueuedJob] = {}
+        self.jobs: dict[str, QueuedJob] = {}  # by their keys
+        self._done: set[tuple[str, int]] = set()  # the rounds that have ended before their jobs
         self._turns = Turns()
         self._room = Room(QueueFiles(store.path).folder)
         self._touched: set[QueuedJob] = set()  # all that may have news
@@ -74,9 +75,13 @@ class Dispatcher:
     def load(self) -> None:
         """Take up the store's new jobs and cancellations."""
         for job_id in sorted(self.store.active_ids().difference(self.jobs), key=int):
-            self._take_up(job_id)
-        for job_id in self.store.active_ids(only_cancelled=True):
-            if (job := self.jobs.get(job_id)) and job.ending != "cancelled":
+            if stored := self.store.get(job_id):
+                self._take_up(stored.rounds[0])
+        for stored in self.store.amended():
+            self._amend(stored)
+        cancelled = self.store.active_ids(only_cancelled=True)
+        for job in list(self.jobs.values()) if cancelled else []:
+            if job.stored.id in cancelled and job.ending != "cancelled":
                 self.collect()
                 job.ending, job.reason = "cancelled", None
                 self._touched.add(job)
@@ -157,7 +162,9 @@ class Dispatcher:
             job.news_saved(self.lanes)
             if job.is_done:
                 job.close()
-                del self.jobs[job.stored.id]
+                del self.jobs[job.key]
+                if job.others:
+                    self._done.add((job.stored.token, job.stored.round))
                 self._turns.remove(job)
                 self._touched.discard(job)
         if any(job.is_done for job in changed):
@@ -171,10 +178,22 @@ class Dispatcher:
             job.pace = Pace()
         self.save()
 
-    def _take_up(self, job_id: str) -> None:
-        """Put a stored job in the queue, if it is this host's."""
-        stored = self.store.get(job_id)
-        if not stored or not is_this_machine(stored.target):
+    def _amend(self, stored: StoredJob) -> None:
+        """Take up the rounds that run beside a job's first, and cancel its single tasks."""
+        for round in stored.rounds:
+            if key_of(round) not in self.jobs:
+                self._take_up(round)
+        jobs = [self.jobs[key] for key in map(key_of, stored.rounds) if key in self.jobs]
+        self.collect()
+        for job in jobs:
+            job.others = [other for other in jobs if other is not job]
+            job.cancel_tasks(stored.cancelled_tasks.get(job.stored.round, []))
+            self._turns.move(job)
+            self._touched.add(job)
+
+    def _take_up(self, stored: StoredJob) -> None:
+        """Put a round of a stored job in the queue, if it is this host's."""
+        if not is_this_machine(stored.target) or (stored.token, stored.round) in self._done:
             return
         if msgspec.convert(stored.handle, LocalHandle).host != self.host.host:
             return
@@ -189,12 +208,12 @@ class Dispatcher:
             lost.reason_code = ReasonCode.FILES
             self.store.apply(lost)
             return
-        self.jobs[stored.id] = job
+        self.jobs[job.key] = job
         self._turns.add(job)
         self._turns.move(job)
         self._touched.add(job)
         if job.running:
-            self._busy[stored.id] = job
+            self._busy[job.key] = job
             self._check_on(job)
 
     def _check_on(self, job: QueuedJob) -> None:
@@ -211,6 +230,8 @@ class Dispatcher:
     def _finish(self, job: QueuedJob, running: Running, has_leftovers: bool) -> None:
         """Clear away what an ended attempt left, free its cards and note its result."""
         self.samplers.stop(running)
+        if running.kill_at is not None:  # its lane may have got the signal after its last word
+            self.lanes.dismiss_idle()
         # A shell is its client's child, so it is never among the queue's orphans.
         if has_leftovers or job.run.interactive:
             running.end_leftovers()
@@ -225,7 +246,7 @@ class Dispatcher:
         self._turns.move(job)
         self._touched.add(job)
         if not job.running:
-            del self._busy[job.stored.id]
+            del self._busy[job.key]
 
     def _settle_dependencies(self) -> None:
         self._touched.update(self._turns.settle(self.store, self.jobs))
@@ -270,7 +291,7 @@ class Dispatcher:
                 return False
             assert running.pid
             self._children[running.pid] = job, running
-            self._busy[job.stored.id] = job
+            self._busy[job.key] = job
             self.samplers.expect_task(running)
             holdings.append(running.holding)
             if uuids:
@@ -298,7 +319,7 @@ class Dispatcher:
             if uuid in self.cards.contended:
                 cause = "held by another gpulane queue"
             elif uuid in holders:
-                is_running = str(holders[uuid]) in self._busy
+                is_running = any(each.number == holders[uuid] for each in self._busy.values())
                 cause = f"{'held by' if is_running else 'kept for'} job {holders[uuid]}"
             elif fault := self.cards.unusable.get(uuid):
                 cause = f"unusable: {fault.text}"

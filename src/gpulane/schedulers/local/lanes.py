@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from gpulane.schedulers.local import processes
 
-Purpose = tuple[int, tuple[str, ...]]  # a job, and the UUIDs of the cards
+Purpose = tuple[str, tuple[str, ...]]  # a round's key, and the UUIDs of the cards
 
 
 class Lane(Struct):

@@ -24,7 +24,7 @@ class Turn(Struct, frozen=True, order=True):
     """A task's place in line. One that is resumed goes behind all jobs that are there by then."""
 
     newest: int  # the id of the newest job when it joined the line, which at first is its own
-    since: float  # Unix time, or 0 unless it is resumed
+    since: float  # Unix time if it is resumed, below 0 if it is retried singly, and else 0
     job: int
 
 

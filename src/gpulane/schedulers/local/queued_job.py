@@ -23,6 +23,7 @@ import msgspec
 from gpulane.gpu.card import Gpu
 from gpulane.gpu.visible import device_list
 from gpulane.job.reason import Reason, ReasonCode
+from gpulane.job.spans import Spans, holds, numbers_in
 from gpulane.job.task import ACTIVE, TIME_LIMIT, State, Task
 from gpulane.launch.record import Claim, Note, RecordedAttempt, line_of, notes, out_of_time
 from gpulane.schedulers.local import processes
@@ -71,7 +72,10 @@ class QueuedJob:
     def __init__(self, store: Store, stored: StoredJob) -> None:
         self.stored = stored
         self.number = int(stored.id)
-        self.turn = self._first_turn = Turn(self.number, 0, self.number)  # turns.py moves it
+        self.key = key_of(stored)
+        # turns.py moves it. Tasks that are retried while their job runs go before its others.
+        since = stored.oldest_round - stored.round
+        self.turn = self._first_turn = Turn(self.number, since, self.number)
         self.handle = msgspec.convert(stored.handle, LocalHandle)
         self.run = store.run(stored)
         self.folder = store.folder(stored)
@@ -86,6 +90,8 @@ class QueuedJob:
         if stored.reason:
             self.reason = Reason(stored.reason_code or ReasonCode.OTHER, stored.reason)
         self.ending: State | None = None  # what becomes of the tasks that haven't started
+        self.others: list[QueuedJob] = []  # the job's further rounds that go on
+        self._cancelled: Spans = []  # the tasks that are cancelled singly
         self._store = store
         self._again: deque[tuple[int, int]] = deque()  # retries, as position and attempt
         self._resumed: deque[tuple[Turn, int, int]] = deque()  # likewise, each with its turn
@@ -122,7 +128,8 @@ class QueuedJob:
 
     @property
     def is_at_its_limit(self) -> bool:
-        return len(self.running) >= (self.run.job.max_parallel or self.run.count)
+        most = self.run.job.max_parallel
+        return most is not None and sum(len(each.running) for each in (self, *self.others)) >= most
 
     @property
     def is_done(self) -> bool:
@@ -147,11 +154,16 @@ class QueuedJob:
         cards = sorted(cards, key=lambda card: card.index or 0)
         running = self._running(position, attempt, uuids_of(cards), time.time())
         uuids = running.holding.uuids
-        lane = lanes.take((self.number, uuids), running.mark)
+        lane = lanes.take((self.key, uuids), running.mark)
         running.lane_name = lane.name
         self._write_claim(running, Claim(position, lane.name, int(time.time()), uuids))
         if not lane.pid:
-            argv = [self._shell, self.folder.file("launch.sh"), device_list(cards), ",".join(uuids)]
+            argv = [
+                self._shell,
+                self.folder.file(self.run.launcher_name),
+                device_list(cards),
+                ",".join(uuids),
+            ]
             lanes.start(lane, argv, self.environment, locks)
         if position < self._horizon:
             lanes.order(lane, position, attempt, running.mark)
@@ -163,12 +175,45 @@ class QueuedJob:
             self._again.popleft()
         elif self._keeps_first_turn:
             self.handle.next_position += 1
+            self._pass_cancelled()
         else:
             self._resumed.popleft()
         self.running[running.record.task] = running
         self.reason = None
         self.tell(running.record.as_task())
         return running
+
+    def cancel_tasks(self, tasks: Spans) -> None:
+        """End those of these tasks that have not ended, and never start one again."""
+        if tasks == self._cancelled:
+            return
+        fresh = numbers_in(tasks) - numbers_in(self._cancelled)
+        self._cancelled = tasks
+        lined_up = [*self._again, *((at, attempt) for _, at, attempt in self._resumed)]
+        attempts = dict(lined_up)
+        for index in fresh:
+            position = self.run.position_of(index)
+            if running := self.running.get(index):
+                running.cancel()
+            elif position in attempts or position >= self.handle.next_position:
+                attempt = attempts.get(position) or self.run.start_at(position)[1]
+                code = ReasonCode.CANCELLED
+                self.tell(Task(index=index, attempt=attempt, state="cancelled", reason_code=code))
+        self._again = deque(each for each in self._again if not self._is_cancelled(each[0]))
+        self._resumed = deque(each for each in self._resumed if not self._is_cancelled(each[1]))
+        self._pass_cancelled()
+        if self.waits_for and self.is_done:  # so that it is never freed
+            self.ending = "cancelled"
+
+    def _is_cancelled(self, position: int) -> bool:
+        return holds(self._cancelled, self.run.start_at(position)[0])
+
+    def _pass_cancelled(self) -> None:
+        handle = self.handle
+        while self._cancelled and handle.next_position < self.run.count:
+            if not self._is_cancelled(handle.next_position):
+                return
+            handle.next_position += 1
 
     def read_record(self) -> None:
         """Pass the record's new notes to the running attempts."""
@@ -199,7 +244,7 @@ class QueuedJob:
             # With no reason it would get no row in the store, and a later queue would pass it by.
             task = Task(index=task.index, attempt=task.attempt)
             task.reason, task.reason_code = "its launcher didn't start", ReasonCode.START_FAILED
-        elif may_go_on and not self.ending:
+        elif may_go_on and not self.ending and not self.stored.has_cancelled(task.index):
             self._earlier.append(task)
             if running.may_have_been_retried:
                 task = _may_have_begun(task.index, task.attempt + 1)
@@ -220,7 +265,7 @@ class QueuedJob:
     def pause(self, reason: Reason) -> None:
         """Rest briefly after a start that failed. If the job's files are gone, end it instead."""
         self._paused_until, self.reason = time.monotonic() + _PAUSE_S, reason
-        for name in ("launch.sh", "environ", "tasks", "records"):
+        for name in (self.run.launcher_name, "environ", "tasks", "records"):
             try:
                 os.stat(self.folder.file(name))
             except FileNotFoundError:
@@ -291,7 +336,10 @@ class QueuedJob:
             self.handle.next_position = max(self.handle.next_position, running.position + 1)
             # The end of the record may not have reached the disk before the machine went down.
             running.record.has_started |= has_restarted
-            if self.stored.is_cancelled and running.record.exit_code in _SIGNALLED:
+            is_cancelled = self.stored.is_cancelled or self.stored.has_cancelled(
+                running.record.task
+            )
+            if is_cancelled and running.record.exit_code in _SIGNALLED:
                 running.kill_at = 0  # the queue before this one had got as far as that
             running.ended_unseen = running.record.exit_code is not None
             if not running.ended_unseen:
@@ -319,6 +367,7 @@ class QueuedJob:
             task.index: task
             for state in ACTIVE
             for task in self._store.tasks_in(self.stored, state, within=range(stop))
+            if self.stored.round_of(task.index) == self.stored.round
         }
 
     def _give_up_to_horizon(self, first_unsaved: int) -> None:
@@ -406,6 +455,11 @@ class QueuedJob:
             if len(data) < size:
                 return
             size = _READ_BYTES if whole else size * 2
+
+
+def key_of(round: StoredJob) -> str:
+    """The name of a round in the queue: its job's id, unless it was started beside another."""
+    return f"{round.id}.{round.round}" if round.round in round.taken_over else round.id
 
 
 def _may_have_begun(index: int, attempt: int) -> Task:

@@ -108,7 +108,7 @@ class LocalTarget(Target[LocalHandle, LocalRequest]):
             if (elsewhere := self.handle_of(other).host) != this_host():
                 problem = f"can't honour 'after': job {other.id} is on {elsewhere}"
                 raise Refused(f"{self.entry.name} {problem}")
-        files = {"launch.sh": launcher(run, site)}
+        files = {run.launcher_name: launcher(run, site)}
         if run.interactive:
             from gpulane.schedulers.local.shell import placeholder
 
@@ -158,6 +158,13 @@ class LocalTarget(Target[LocalHandle, LocalRequest]):
     def cancel(self, job: StoredJob) -> None:
         if self._has_own([job]):
             self._wake_queue()
+
+    def cancel_tasks(self, job: StoredJob, tasks: Sequence[Task]) -> bool:
+        self.cancel(job)  # the queue finds them in the store, and ends those that wait too
+        return False
+
+    def may_overlap(self, job: StoredJob) -> bool:
+        return self._has_own([job])
 
     def explain(self, job: StoredJob) -> list[str]:
         if job.has_ended:

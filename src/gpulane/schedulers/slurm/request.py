@@ -217,7 +217,10 @@ def batch_script(job: Job, options: Options, place: Place, unit: str) -> str:
     lines = [f"#SBATCH {write.directive_text(text)}" for text in texts]
     if job.as_written and job.as_written.script:
         lines += further_directives(job.as_written.script)
-    start = (f"export GPULANE_UNIT={unit}", f"exec /bin/sh {quote(place.folder)}/launch.sh")
+    start = (
+        f"export GPULANE_UNIT={unit}",
+        f"exec /bin/sh {quote(place.folder)}/{place.run.launcher_name}",
+    )
     return "\n".join(["#!/bin/sh", *lines, *start, ""])
 
 

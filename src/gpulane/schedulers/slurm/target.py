@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpulane.errors import Refused, Unreachable
 from gpulane.gpu.card import Host
 from gpulane.job.model import Job
+from gpulane.job.spans import listed
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.schedulers.slurm import (
@@ -214,6 +215,18 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
             '    [ -z "$ids" ] || scancel $ids\n'
             "done"
         )
+
+    def may_overlap(self, job: StoredJob) -> bool:
+        return True
+
+    def cancel_units(self, job: StoredJob, units: Sequence[int]) -> None:
+        handle = self.handle_of(job)
+        if not _is_one(handle.clusters or ""):
+            # Another of its clusters may have given our id to a stranger.
+            self.tell_launchers(job, self.tasks_of(job, units))
+        elif elements := self.elements_of(job, units):
+            ids = [f"'{id}_[{listed(own)}]'" for id, own in elements.items()]
+            self.tell(self.cancel_script(handle, ids))
 
     def history(self, handle: SlurmHandle) -> list[PartState]:
         query = queue.history_query(handle.open_ids, handle.clusters)

@@ -14,7 +14,6 @@ def entering(
 ) -> str:
     """A script for the submit host, which runs this one on a node of the unit. See way_in.sh."""
     part = next(part for part in handle.parts if unit in part.units)
-    indices = [index for span in part.indices for index in range(*span)] or range(part.count)
     # The launcher of a job that is not spread runs on the first node alone.
     is_plain = node > 0 and not job.spread
     folder = job.workdir if is_plain and job.workdir else handle.folder
@@ -25,7 +24,7 @@ def entering(
         script = f"{{\n{script}\n}} | cat"
     settings = {
         "id": part.id,
-        "index": indices[unit - part.first],
+        "index": part.indices_of([unit])[0][0],
         "own": f"/{handle.folder.rpartition('/')[2]}/{handle.script}",
         "clusters": handle.clusters,
         "node": node,

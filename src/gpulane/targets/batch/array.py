@@ -110,7 +110,7 @@ class ArrayTarget(BatchTarget[H]):
         return super().packed(job, tasks)
 
     def submit(self, submission: Submission, request: BatchRequest[H]) -> Receipt:
-        if submission.run.job.auto_pack and submission.previous:
+        if submission.run.job.auto_pack and submission.previous and not submission.run.overlaps:
             # A spare of the last round that started now would take this round's launcher.
             self._cancel_all(msgspec.convert(submission.previous, self.handle_type))
         return super().submit(submission, request)
@@ -151,7 +151,7 @@ class ArrayTarget(BatchTarget[H]):
             files["script"] = written.script
         handle = replace(plan.handle, script=script, parts=parts, release=release)
         return BatchRequest(
-            files=files | {"launch.sh": launcher(run, plan.site)},
+            files=files | {run.launcher_name: launcher(run, plan.site)},
             commands=tuple(commands),
             warnings=plan.warnings,
             handle=self.placed(handle, submission, place),

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from msgspec import Struct
 
 from gpulane.job.reason import ReasonCode
+from gpulane.job.spans import Spans, numbers_in, spans_of
 from gpulane.targets.outcome import LIVE, Phase
 
 # In a submit command, this stands for the id that the command before it got.
@@ -15,8 +16,6 @@ PREVIOUS = "{previous}"
 SUBMITTED = "{submitted}"
 LOG = "scheduler.log"  # in the job's folder: what the scheduler and the launcher themselves say
 SHELL_CODE = "shell.code"  # a shell's exit code, where the scheduler's client may lose it
-
-Spans = list[tuple[int, int]]  # each from its first number up to, but without, its second
 
 
 class Part(Struct, frozen=True, omit_defaults=True):
@@ -32,6 +31,11 @@ class Part(Struct, frozen=True, omit_defaults=True):
     @property
     def units(self) -> range:
         return range(self.first, self.first + self.count)
+
+    def indices_of(self, units: Iterable[int]) -> Spans:
+        """The elements of those of these units that the part has, as a `PartState` counts them."""
+        own = [index for span in self.indices for index in range(*span)] or range(self.count)
+        return spans_of(own[unit - self.first] for unit in units if unit in self.units)
 
     def units_at(self, indices: Sequence[int] | None) -> Iterable[int]:
         """The units of these elements, or of all."""
@@ -126,18 +130,6 @@ def split(units: int, most: int | None) -> list[Part]:
     """Divide the units into as few parts as a cap on an array's size allows."""
     size = most or units
     return [Part(first, min(size, units - first)) for first in range(0, units, size)]
-
-
-def spans_of(numbers: Iterable[int]) -> Spans:
-    spans: Spans = []
-    for number in sorted(set(numbers)):
-        first = spans.pop()[0] if spans and spans[-1][1] == number else number
-        spans.append((first, number + 1))
-    return spans
-
-
-def numbers_in(spans: Spans) -> set[int]:
-    return {number for first, end in spans for number in range(first, end)}
 
 
 def array_indices(text: str, base: int = 0) -> list[int] | None:

@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterable, Mapping
 from msgspec import Struct
 
 from gpulane.job.reason import Reason, ReasonCode
+from gpulane.job.spans import numbers_in, spans_of
 from gpulane.job.task import Task
 from gpulane.launch.record import RecordedAttempt, all_attempts
 from gpulane.launch.site import Run
 from gpulane.store.stored import Progress, StoredJob
-from gpulane.targets.batch.handle import BatchHandle, PartState, numbers_in, spans_of
+from gpulane.targets.batch.handle import BatchHandle, PartState
 from gpulane.targets.outcome import (
     CANCELLED,
     Ending,
@@ -183,6 +184,8 @@ class Merge:
         """How a unit that has left the queue ended, if that can be told yet."""
         if self._job.is_cancelled or self._has_all_results(unit, attempts):
             return CANCELLED  # which no task with a result of its own takes
+        if self._job.cancelled_tasks and self._is_cancelled_whole(unit, attempts):
+            return CANCELLED
         if ending := recorded_ending(attempts):
             return ending
         if self._broken_by and not attempts:
@@ -190,6 +193,12 @@ class Merge:
         if not attempts and any(unit in part.units and not part.id for part in self._handle.parts):
             return Ending.of("lost", _NEVER_SENT)
         return ending_of(state.phase, state.reason) if state else None
+
+    def _is_cancelled_whole(self, unit: int, attempts: Attempts) -> bool:
+        """Whether each of the unit's own tasks has a result, or has been cancelled singly."""
+        ended = {task for task, attempt in attempts.items() if attempt.exit_code is not None}
+        left = [task for task, _ in self._starts_of(unit, attempts) if task not in ended]
+        return not self._run.job.workers and all(map(self._job.has_cancelled, left))
 
     def _settle_missing(
         self, unit: int, attempts: Attempts, state: PartState | None, is_overdue: bool
@@ -208,14 +217,15 @@ class Merge:
         has_begun = any(attempt.has_started or attempt.follows for attempt in attempts.values())
         for index, number in self._starts_of(unit, attempts):
             attempt = attempts.get(index)
+            own = CANCELLED if self._job.has_cancelled(index) else ending
             if attempt and attempt.has_started:
-                task = self._outcome(attempt, ending)
+                task = self._outcome(attempt, own)
                 task.ended = task.ended or attempt.stopped
             else:
                 # The store may have seen attempts whose records are gone.
                 last = max(attempt.number if attempt else number, self._known(index).attempt)
                 is_left = has_begun and not (attempt and attempt.follows)
-                task = outcome(Task(index=index, attempt=last), ending, was_left_in_pack=is_left)
+                task = outcome(Task(index=index, attempt=last), own, was_left_in_pack=is_left)
             self._tasks.append(task)
         self._settled.add(unit)
 

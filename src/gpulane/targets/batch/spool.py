@@ -80,7 +80,8 @@ class Spool:
 
         local, folder, trees = submission.folder, handle.folder, list(submission.trees)
         cache = self._cache(handle)
-        files = {name: local.file(name) for name in names}
+        in_use = ("script", "secrets.sh") if submission.run.overlaps else ()
+        files = {name: local.file(name) for name in names if name not in in_use}
         if submission.previous:
             files |= _archives_to_resend(cache, folder, submission)
         if handle.image:

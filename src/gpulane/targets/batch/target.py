@@ -6,7 +6,7 @@ import os
 import re
 import time
 from abc import abstractmethod
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from math import inf
@@ -19,7 +19,9 @@ from msgspec.structs import replace
 
 from gpulane.errors import GpulaneError, Refused, Unreachable
 from gpulane.job.model import Job
+from gpulane.job.spans import Spans, spans_of, tasks_text
 from gpulane.job.task import Task
+from gpulane.launch import cancelling
 from gpulane.launch.site import Predecessor, PythonWay, Run, Site
 from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob, TargetEntry
@@ -140,6 +142,32 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         """The ids in the queue that are this job's now. Schedulers reuse ids."""
         return self.ask(self.find_script(handle))[0].text.split()
 
+    def cancel_units(self, job: StoredJob, units: Sequence[int]) -> None:
+        """End these units of `job.round`, and no others. SIGTERM comes first.
+
+        By default it is left to their launchers, unless each unit is a part of its own.
+        """
+        handle = self.handle_of(job)
+        if all(part.count == 1 for part in handle.parts):
+            own, ids = set(self.own_ids(handle)), [handle.parts[unit].id for unit in units]
+            self._cancel(handle, [id for id in ids if id and id in own])
+        else:
+            self.tell_launchers(job, self.tasks_of(job, units))
+
+    def tell_launchers(self, job: StoredJob, tasks: Sequence[int]) -> None:
+        """Add these tasks to the launchers' list of cancelled ones. Raises Refused if it can't."""
+        if not self.carrier.nodes_see_folder:
+            run = self.run_of(job)
+            pack = tasks_text(task for task, _ in run.starts_of(run.unit_of(tasks[0]) or 0))
+            cause = f"{self.title} can only end a whole pack"
+            raise cancelling.refusal(job.id, cause, f"Name all of {pack}. Or else ")
+        self.require_list(job)
+        reply = self.transport.run(
+            cancelling.adding(spans_of(tasks), job.round, self.folder_of(job))
+        )
+        if reply.code:
+            raise Refused(f"the folder of job {job.id} can't be written to: {reply.complaint}")
+
     def identified(self, states: list[PartState]) -> list[PartState]:
         """These states of our ids, with the tokens that the queue's listing didn't give."""
         return states
@@ -221,8 +249,32 @@ class BatchTarget(Target[H, BatchRequest[H]]):
             self._runs[key] = self.store.run(job)
         return self._runs[key]
 
+    def tasks_of(self, job: StoredJob, units: Iterable[int]) -> list[int]:
+        return [task for unit in units for task, _ in self.run_of(job).starts_of(unit)]
+
+    def elements_of(self, job: StoredJob, units: Sequence[int]) -> dict[str, Spans]:
+        """These units as the indices of each part that the scheduler still has, by its id."""
+        handle = self.handle_of(job)
+        own = set(self.own_ids(handle))
+        found = {p.id: p.indices_of(units) for p in handle.parts if p.id and p.id in own}
+        return {id: indices for id, indices in found.items() if indices}
+
+    def reads_list(self, job: StoredJob) -> bool:
+        """Whether the round's launcher reads the list of cancelled tasks."""
+        return cancelling.reads_list(self.store.folder(job).read(self.run_of(job).launcher_name))
+
+    def require_list(self, job: StoredJob) -> None:
+        if not self.reads_list(job):
+            raise cancelling.refusal(job.id, "an earlier release of gpulane submitted it")
+
     def placed(self, handle: H, submission: Submission, place: Place) -> H:
         """For `plan`: the handle with the job's folder and the jobs that it follows."""
+        for job in submission.after:  # a follower goes by one round alone
+            if job.earlier_rounds or (job.round > 1 and _BAD_ENDS & job.counts.keys()):
+                raise Refused(
+                    f"'after' can't be honoured while only some tasks of job {job.id} are retried",
+                    fix=f"Run 'gpulane wait {job.id}' first.",
+                )
         after = {job.id: job.round for job in submission.after}
         return replace(handle, folder=place.folder, image=place.image, after=after)
 
@@ -269,6 +321,8 @@ class BatchTarget(Target[H, BatchRequest[H]]):
 
     def submit(self, submission: Submission, request: BatchRequest[H]) -> Receipt:
         self._stage(submission, request)
+        if submission.run.overlaps:
+            self._warn_of_overlap(submission.run)
         handle = request.handle
         lines = [
             self.submit_preamble or self.preamble,
@@ -319,10 +373,11 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         looked_at = {look.job.id for look in looks}
         if any(job.id not in looked_at for job in self._with_predecessors(gone)):
             looks = self._look(self._with_predecessors(jobs))
-        news: dict[str, Progress] = {}
+        news, latest = [], dict[str, Progress]()
         for look in looks:
-            news[look.job.id] = self._progress(look, self._broken_by(look.handle, news))
-        return list(news.values())
+            news.append(self._progress(look, self._broken_by(look.handle, latest)))
+            latest[look.job.id] = news[-1]
+        return news
 
     def changes(self, jobs: Sequence[StoredJob]) -> Generator[bool, None, None]:
         is_remote = self.transport.is_remote
@@ -333,16 +388,37 @@ class BatchTarget(Target[H, BatchRequest[H]]):
     def cancel(self, job: StoredJob) -> None:
         self._cancel_all(self.handle_of(job))
 
+    def cancel_tasks(self, job: StoredJob, tasks: Sequence[Task]) -> bool:
+        """The scheduler ends each unit that has no other task left, and launchers do the rest."""
+        run, units = self.run_of(job), set[int]()
+
+        def is_over(index: int) -> bool:
+            is_gone = job.has_cancelled(index) or job.round_of(index) != job.round
+            return is_gone or self.store.task(job, index).has_ended
+
+        if not run.job.workers:
+            units = {run.unit_of(task.index) or 0 for task in tasks}
+            units = {unit for unit in units if all(map(is_over, self.tasks_of(job, [unit])))}
+        if packed := [task.index for task in tasks if run.unit_of(task.index) not in units]:
+            self.tell_launchers(job, packed)
+        if units:
+            self.cancel_units(job, sorted(units))
+        return self.carrier.nodes_see_folder
+
     def pull_logs(self, job: StoredJob, tasks: Sequence[Task]) -> None:
-        self.carrier.pull_logs(job, tasks)
+        for round, own in job.by_round(tasks):
+            self.carrier.pull_logs(round, own)
 
     def disks(self, job: StoredJob, tasks: Sequence[Task]) -> Iterator[tuple[Disk, Sequence[Task]]]:
-        return self.carrier.disks(job, tasks)
+        for round, own in job.by_round(tasks) if job.earlier_rounds else [(job, tasks)]:
+            yield from self.carrier.disks(round, own)
 
     def folder_of(self, job: StoredJob) -> str:
         return self.handle_of(job).folder
 
     def tidy(self, job: StoredJob) -> None:
+        if job.has_ended and job.round in job.cancelled_tasks:
+            self._cancel_all(self.handle_of(job))  # units that would only start to skip their tasks
         self.carrier.tidy(job)
 
     def discard(self, job: StoredJob) -> None:
@@ -375,6 +451,17 @@ class BatchTarget(Target[H, BatchRequest[H]]):
             self._unstage(submission, handle)
             raise
         submission.folder.write(sent_file(run), msgspec.json.encode(handle))
+
+    def _warn_of_overlap(self, run: Run) -> None:
+        active = self.store.active()
+        if run.job.max_parallel and any(job.id == run.id for job in active):
+            self.on_notice("warning: 'max_parallel' counts the retried tasks apart from the others")
+        for job in active:
+            if run.id in job.after:
+                self.on_notice(
+                    f"warning: job {job.id} follows the earlier attempts, and so won't run. "
+                    f"Retry it once job {run.id} has succeeded"
+                )
 
     def _unstage(self, submission: Submission, handle: H) -> None:
         """Undo `_stage` for a round that was never accepted."""
@@ -419,6 +506,7 @@ class BatchTarget(Target[H, BatchRequest[H]]):
 
     def _look(self, jobs: Sequence[StoredJob]) -> list[_Look[H]]:
         """Read the queue and then the records, so that a job that has left has its record."""
+        jobs = [round for job in jobs for round in job.rounds]
         handles = [self.handle_of(job) for job in jobs]
         queue, *written = self.ask(
             self.queue_script(handles), *map(self.carrier.records_script, jobs, handles)

@@ -17,6 +17,7 @@ before_unit() {
         [ -z "$_hook_requeues" ] || set_end_of_allocation
         set_time_to_stop "${3-}"
         take_up_earlier_starts || exit 125
+        take_cancelled_tasks
     fi
     [ -z "$_hook_sent_image" ] || gpulane_image=$gpulane_folder/$_hook_sent_image
     # HTCondor only names the cards to Docker. Without NVIDIA's runtime there is no driver.
@@ -37,6 +38,13 @@ set_time_to_stop() {
     gpulane_stop_within_s=${_hook_grace_s:-$(($1 / 2))}
     [ "$gpulane_stop_within_s" -le $(($1 * 3 / 4)) ] || gpulane_stop_within_s=$(($1 * 3 / 4))
 }
+
+# Copies to the launcher's list the tasks that were cancelled before this start: see single_tasks.py.
+take_cancelled_tasks() {
+    [ -n "${gpulane_cancel_list-}" ] || return 0
+    _hook_spans=$(sed -n 's/^GpulaneCancelled[0-9a-f]* = "\(.*\),"$/\1/p' "${_CONDOR_JOB_AD:-.job.ad}")
+    [ -z "$_hook_spans" ] || echo "$_hook_spans" | tr , '\n' >>"$gpulane_cancel_list"
+} 2>/dev/null
 
 has_driver() {
     for _hook_folder in /usr/lib* /usr/lib/*-gnu /usr/local/nvidia/lib* /.singularity.d/libs \
@@ -165,7 +173,7 @@ after_inputs() {
     [ -n "$_hook_has_own_transfers" ] || return 0
     for _hook_file in ../../*; do
         case ${_hook_file##*/} in
-            launch.sh | secrets.sh | inputs | data | followed | tasks | work | outgoing) ;;
+            launch.sh | launch.[0-9]*.sh | secrets.sh | inputs | data | followed | tasks | work | outgoing) ;;
             tmp | var_tmp | _condor_* | running.[0-9]*.[0-9]*) ;;
             *) [ -e "${_hook_file##*/}" ] || ln -s "$_hook_file" . ;;
         esac

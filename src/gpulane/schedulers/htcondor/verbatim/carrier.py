@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from shlex import quote
 
+from gpulane.job.spans import numbers_in
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.schedulers.htcondor import gate, streams
@@ -21,7 +22,7 @@ from gpulane.schedulers.htcondor.verbatim.saving import SavedFiles
 from gpulane.store.folder import Stream
 from gpulane.store.stored import StoredJob
 from gpulane.targets.batch.carrier import Carrier
-from gpulane.targets.batch.handle import PartState, numbers_in
+from gpulane.targets.batch.handle import PartState
 from gpulane.targets.batch.merge import Records
 from gpulane.targets.batch.target import BatchTarget
 from gpulane.targets.contract import Submission

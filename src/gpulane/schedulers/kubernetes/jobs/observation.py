@@ -142,6 +142,8 @@ class Observation:
             current = results.current_tasks(round, unit)
             progress.earlier += results.earlier_attempts(round, unit, current)
             for task in current:
+                if task.has_ended and self.job.has_cancelled(task.index):
+                    task = results.as_cancelled(task, unit.logs)
                 progress.tasks.append(results.renumbered(round, unit, self._with_losses(task)))
 
         progress.wants_tidying = bool(self.removals(known))

@@ -121,6 +121,22 @@ def with_losses(task: Task, losses: Sequence[Reason], *, has_lost_files: bool) -
     return task
 
 
+def as_cancelled(task: Task, logs: Sequence[PodLog]) -> Task:
+    """An ended task that the user has cancelled, unless a record shows that it ended by itself."""
+    attempts = [log.attempts[task.index] for log in logs if task.index in log.attempts]
+    if attempts and attempts[-1].exit_code is not None and not attempts[-1].is_cancelled:
+        return task
+    has_outputs = bool(attempts) and attempts[-1].has_outputs
+    return replace(
+        task,
+        state="cancelled",
+        exit_code=None,
+        reason=None,
+        reason_code=ReasonCode.CANCELLED,
+        has_outputs=has_outputs,
+    )
+
+
 def awaits_log(run: Run, pod: TaskPod, *, is_log_settled: bool) -> bool:
     """Whether a Pod has ended with results that only its log holds, which may yet be read."""
     if run.job.pack == 1 or not pod.exit_code or pod.is_deleted or is_log_settled:

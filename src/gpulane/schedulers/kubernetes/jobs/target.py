@@ -20,7 +20,17 @@ from gpulane.job.model import Job
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.schedulers.kubernetes.connection import Address, ApiServer, Manifest
-from gpulane.schedulers.kubernetes.jobs import disks, labels, native, shell, trial, upkeep, way_in
+from gpulane.schedulers.kubernetes.jobs import (
+    disks,
+    failure_policy,
+    labels,
+    native,
+    shell,
+    single_tasks,
+    trial,
+    upkeep,
+    way_in,
+)
 from gpulane.schedulers.kubernetes.jobs.depot import Depot, state_in
 from gpulane.schedulers.kubernetes.jobs.file_pod import DeadFilePod
 from gpulane.schedulers.kubernetes.jobs.file_pod_choice import NoFilePod
@@ -276,6 +286,18 @@ class KubernetesTarget(Target[KubernetesHandle, KubernetesRequest]):
         with _asking():
             upkeep.delete_job(*self._observe([job]))
 
+    def cancel_tasks(self, job: StoredJob, tasks: Sequence[Task]) -> bool:
+        with _asking():
+            [seen] = self._observe([job])
+        if not single_tasks.reads_list(seen):
+            single_tasks.delete_pods(seen, tasks)
+            return False
+        single_tasks.write_list(seen)
+        with suppress(Unreachable), _asking():
+            [seen] = self._observe([job])  # with the Pods that were made meanwhile
+            single_tasks.hurry(seen, tasks)
+        return True
+
     def tidy(self, job: StoredJob) -> None:
         """Do what polls have left undone. It looks again, and so needs nothing from them."""
         with _asking():
@@ -302,6 +324,10 @@ class KubernetesTarget(Target[KubernetesHandle, KubernetesRequest]):
                 upkeep.delete_job(seen)
             else:
                 upkeep.remove(seen, seen.removals(self._known(job)))
+        if job.round in job.cancelled_tasks:  # Its last Pods would only start to skip their tasks.
+            [seen] = self._observe([job])
+            if seen.manifest and not failure_policy.is_finished(seen.manifest):
+                upkeep.delete_job(seen)
         if not has_depot:
             upkeep.set_lifetime(depot)
         if depot.state.stage != "gone":

@@ -18,6 +18,7 @@ import msgspec
 
 from gpulane.errors import BadInput, GpulaneError, Refused, Unreachable
 from gpulane.gpu.card import Host
+from gpulane.job.spans import Spans, united
 from gpulane.launch.site import Run
 from gpulane.launch.starts import Starts
 from gpulane.schedulers.local.box.messages import AgentAnswer, JobNews, Order, encoded, name_of
@@ -99,6 +100,12 @@ class Agent:
         if job := self.find(name):
             with self._store.editing(job.id) as job:
                 job.is_cancelled |= not job.has_ended
+            self._wake_queue()
+
+    def cancel_tasks(self, name: str, round: int, tasks: Spans) -> None:
+        if job := self.find(name):
+            with self._store.editing(job.id) as job:
+                job.cancelled_tasks[round] = united([*job.cancelled_tasks.get(round, []), *tasks])
             self._wake_queue()
 
     def explain(self, name: str) -> list[str]:

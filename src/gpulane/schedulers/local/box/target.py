@@ -20,6 +20,7 @@ from gpulane.errors import BadInput, GpulaneError, Refused, Unreachable
 from gpulane.gpu.card import Gpu, Host
 from gpulane.job.model import Job
 from gpulane.job.reason import ReasonCode
+from gpulane.job.spans import spans_of
 from gpulane.job.task import ACTIVE, Task
 from gpulane.job.units import counted
 from gpulane.launch.site import PythonWay, Run
@@ -156,7 +157,15 @@ class BoxTarget(Target[BoxHandle, BoxRequest]):
         news = self.agent.call("news", dict[str, JobNews], revisions)
         followed = filter(None, (self.store.get(id) for job in jobs for id in job.after))
         ids = self._own_ids([*self.store.active(), *followed])
-        return [self._progress(job, news.get(self._name(job)), ids) for job in jobs]
+        found = [(job, self._progress(job, news.get(self._name(job)), ids)) for job in jobs]
+        # The box's store has merged the rounds, and the end of the rest is that of them all.
+        ends = (
+            replace(progress, round=round, handle=None)
+            for job, progress in found
+            for round in job.earlier_rounds
+            if progress.end_rest
+        )
+        return [*(progress for _, progress in found), *ends]
 
     def changes(self, jobs: Sequence[StoredJob]) -> Generator[bool, None, None]:
         """Watch the box's store from a shell, since a poll there has to start Python."""
@@ -171,6 +180,14 @@ class BoxTarget(Target[BoxHandle, BoxRequest]):
 
     def cancel(self, job: StoredJob) -> None:
         self.agent.call("cancel", None, self._name(job))
+
+    def cancel_tasks(self, job: StoredJob, tasks: Sequence[Task]) -> bool:
+        spans = spans_of(task.index for task in tasks)
+        self.agent.call("cancel_tasks", None, self._name(job), job.round, spans)
+        return False
+
+    def may_overlap(self, job: StoredJob) -> bool:
+        return True
 
     def explain(self, job: StoredJob) -> list[str]:
         return [] if job.has_ended else self.agent.call("explain", list[str], self._name(job))
@@ -227,7 +244,7 @@ class BoxTarget(Target[BoxHandle, BoxRequest]):
 
     def _progress(self, job: StoredJob, news: JobNews | None, ids: dict[str, str]) -> Progress:
         progress = Progress(id=job.id, round=job.round)
-        if not news or news.job.round != job.round:
+        if not news or news.job.round < job.round:  # a retry reaches the box first
             progress.end_rest, progress.reason_code = "lost", ReasonCode.VANISHED
             progress.reason = f"the queue on {self.transport.place} no longer knows it"
             return progress

@@ -3,7 +3,7 @@
 
 # Arguments: the task's position and the unit's earlier Pods. The sidecar adds an attempt to salvage.
 before_unit() {
-    gpulane_host=$GPULANE_HOST gpulane_restarts=${2:-0}
+    gpulane_host=$GPULANE_HOST gpulane_restarts=${2:-0} gpulane_cancel_list=/gpulane/job/cancelled
     # The task is killed before the kubelet would kill everything, so that its files can still leave.
     gpulane_stop_within_s=${_hook_grace_s:-0}
     _hook_path=${PATH%:/gpulane/run/tools} _hook_libraries=${LD_LIBRARY_PATH+=$LD_LIBRARY_PATH}
@@ -15,6 +15,11 @@ before_unit() {
 
 before_command() {
     restore_variables
+}
+
+# A cancelled task is no failure of its Pod, which Kubernetes might replace or hold against the Job.
+on_exit() {
+    [ -z "${gpulane_is_cancelled-}" ] || exit 0
 }
 
 # Gives a manifest's command the variables that it would have had without the launcher.

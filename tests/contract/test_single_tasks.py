@@ -1,0 +1,73 @@
+import pytest
+
+from tests.harness import until
+
+# Task 0 crashes once. The others run until they are told to stop, and save their work then.
+CRASH_OR_WAIT = """\
+if [ "$GPULANE_TASK" = 0 ]; then [ -e step ] && exec cp step out; echo 0 >step; exit 3; fi
+trap 'echo "$GPULANE_TASK" >out; echo saved; exit 0' TERM
+echo up; sleep 600 & wait"""
+
+
+def states(site, job):
+    return [task["state"] for task in site.status(job)["tasks"]]
+
+
+def until_up(site, job, task):
+    if site.scheduler != "dirac":  # the grid returns logs only at the end
+        until(lambda: site.gpulane("logs", job, "--task", task).stdout, "the task's first words")
+
+
+@pytest.mark.long
+def test_one_task_is_cancelled_or_retried_and_the_others_go_on(site):
+    # The grid has two pilots with a GPU, and can't honour max_parallel.
+    two_at_once = [] if site.scheduler == "dirac" else ["--max-parallel", "2"]
+    job = site.submit("--array", "4", *two_at_once, "--output", "out", "-c", CRASH_OR_WAIT)
+    until(lambda: states(site, job) == ["failed", "running", "running", "pending"])
+    until_up(site, job, "1")
+    done = site.gpulane("cancel", job, "--task", "0-1", "--task", "3")
+    assert "tasks 1,3: cancelled" in done.stderr and "task 0: ended already" in done.stderr
+    assert states(site, job) == ["failed", "cancelled", "running", "cancelled"]
+
+    if site.scheduler in ("kubernetes", "dirac", "toyq"):
+        assert "gpulane wait" in site.gpulane("retry", job, "--task", "0", code=2).stderr
+        site.gpulane("cancel", job, "--task", "2")
+        site.gpulane("retry", job, "--task", "0")
+    else:
+        site.gpulane("retry", job, "--task", "0")
+        until(lambda: states(site, job) == ["succeeded", "cancelled", "running", "cancelled"])
+        site.gpulane("cancel", job, "--task", "2")
+
+    tasks = site.json("wait", job, code=130)["tasks"]
+    assert [[each["state"] for each in task["attempts"]] for task in tasks] == [
+        ["failed", "succeeded"],
+        ["cancelled"],
+        ["cancelled"],
+        [],
+    ]
+    assert [task["reason_code"] for task in tasks[1:]] == ["cancelled"] * 3
+    assert site.read(f"gpulane-out/{job}/0/out") == "0\n"
+    if site.scheduler != "dirac":  # where the task may not have set its trap yet
+        assert site.read(f"gpulane-out/{job}/1/out") == "1\n"
+        assert site.gpulane("logs", job, "--task", "1").stdout == "up\nsaved\n"
+
+
+@pytest.mark.long
+def test_a_pack_goes_on_without_its_cancelled_tasks(site):
+    script = 'echo "task $GPULANE_TASK"; [ "$GPULANE_TASK" != 0 ] || sleep 600'
+    flags = ["--array", "3", "--pack", "3", "--retries", "1"]
+    one_at_once = ["--max-parallel", "1"] if site.scheduler in ("local", "box") else []
+    job = site.submit(*flags, *one_at_once, "-c", script)
+    until_up(site, job, "0")
+    if site.scheduler == "dirac":
+        assert "tasks 0-2" in site.gpulane("cancel", job, "--task", "1", code=2).stderr
+        assert "cancelled" not in states(site, job)
+        return
+    site.gpulane("cancel", job, "--task", "0,1")
+    tasks = site.json("wait", job, code=130)["tasks"]
+    assert [(task["state"], len(task["attempts"])) for task in tasks] == [
+        ("cancelled", 1),
+        ("cancelled", 0),
+        ("succeeded", 1),
+    ]
+    assert site.gpulane("logs", job).stdout == "task 0\ntask 2\n"
