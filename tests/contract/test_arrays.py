@@ -27,6 +27,22 @@ def test_packed_tasks_keep_their_own_logs_and_exit_codes(site, honours):
         assert site.gpulane("logs", "last", "--task", "4").stdout == "line 4\n"
 
 
+def test_pack_auto_shares_the_tasks_or_says_that_it_spreads_them(site, honours):
+    if honours("pack.auto", "--pack", "auto", "--array", "2"):
+        script = 'echo "$x" | tee x; exit $((x == 3))'
+        flags = ["--pack", "auto", "--sweep", "x=0,1,2,3,4", "--output", "x"]
+        if site.scheduler != "dirac":
+            flags += ["--max-parallel", "2"]
+        done = site.gpulane("run", *flags, "-c", script, code=1)
+        is_spread = site.scheduler in ("htcondor", "kubernetes", "dirac")
+        assert ("spread evenly" in done.stderr) == is_spread
+        status = site.status("last")
+        assert [task["exit_code"] for task in status["tasks"]] == [0, 0, 0, 1, 0]
+        assert site.gpulane("logs", "last").stdout == "0\n1\n2\n3\n4\n"
+        outputs = sorted(site.folder.glob(f"gpulane-out/{status['id']}/*/x"))
+        assert [path.read_text() for path in outputs] == [f"{n}\n" for n in range(5)]
+
+
 def test_max_parallel_holds(site, honours):
     flags = ["--array", "3", "--max-parallel", "1"]
     if honours("max_parallel", *flags):

@@ -1,6 +1,8 @@
 import subprocess
+from collections import Counter
 
 import msgspec
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
@@ -9,6 +11,7 @@ from gpulane.launch import command
 from gpulane.launch.script import launcher
 from gpulane.launch.site import Run, Site
 from gpulane.launch.starts import Starts
+from gpulane.targets.packing import spread_evenly
 
 STARTS = st.dictionaries(st.integers(0, 99), st.integers(2, 3), min_size=1).map(
     lambda attempts: sorted(attempts.items())
@@ -28,21 +31,29 @@ def test_starts_are_read_back_from_spans_and_from_plain_pairs(pairs):
     assert [run.position_of(task) for task, _ in pairs] == list(range(len(pairs)))
 
 
-@given(STARTS, st.integers(1, 5))
-def test_each_task_of_a_round_has_the_unit_that_runs_it_and_no_other_has_any(pairs, pack):
+@given(STARTS, st.integers(1, 40), st.booleans())
+def test_each_task_of_a_round_has_the_unit_that_runs_it_and_no_other_has_any(pairs, pack, is_dealt):
     for again in (Starts(pairs), Starts()):
-        run = Run(id="1", token="0", job=Job(array=100, pack=pack), again=again)
+        job = Job(array=100, pack=pack, dealt=pack if is_dealt else 0)
+        run = Run(id="1", token="0", job=job, again=again)
+        assert sorted(map(run.start_at, range(run.count))) == list(again or zip(range(100), [1] * 100))
         units = {task: unit for unit in range(run.units) for task, _ in run.starts_of(unit)}
         assert list(map(run.unit_of, range(100))) == list(map(units.get, range(100)))
 
 
+@pytest.mark.parametrize("slow", [range(10), range(0, 40, 4), range(3, 40, 4)])
+def test_a_deal_spreads_slow_tasks_that_lie_together_or_in_step(slow):
+    run = Run(id="1", token="0", job=spread_evenly(Job(array=40, max_parallel=4), 40, list))
+    assert sorted(Counter(map(run.unit_of, slow)).values()) == [2, 2, 3, 3]
+
+
 @settings(max_examples=25)
-@given(STARTS, st.booleans(), st.sampled_from(["queue", "scheduler"]))
-@example(SCATTERED, False, "queue")
-@example(SCATTERED, True, "scheduler")
-def test_the_launcher_finds_each_position_of_a_later_round(tmp_path, pairs, has_lines, started_by):
+@given(STARTS, st.booleans(), st.sampled_from(["queue", "scheduler"]), st.integers(0, 9))
+@example(SCATTERED, False, "queue", 0)
+@example(SCATTERED, True, "scheduler", 7)
+def test_the_launcher_finds_each_position_of_a_later_round(tmp_path, pairs, has_lines, started_by, dealt):
     job = Job(commands=tuple(f"é{n}" for n in range(3000))) if has_lines else Job(array=3000)
-    run = Run(id="1", token="0", job=job, round=2, again=Starts(pairs))
+    run = Run(id="1", token="0", job=msgspec.structs.replace(job, dealt=dealt), round=2, again=Starts(pairs))
     probe = 'for n do _gl_select "$n"; echo $gpulane_task $gpulane_attempt $_gl_line; done'
     script = tmp_path / "launch.sh"
     site = Site(
@@ -53,7 +64,7 @@ def test_the_launcher_finds_each_position_of_a_later_round(tmp_path, pairs, has_
     shown = subprocess.check_output(["sh", script, *map(str, positions)], text=True)
     assert [line.split() for line in shown.splitlines()] == [
         [str(task), str(attempt), *([f"é{task}"] if has_lines else [])]
-        for task, attempt in (pairs[at] for at in positions)
+        for task, attempt in map(run.start_at, positions)
     ]
 
 

@@ -21,6 +21,7 @@ from gpulane.targets.batch.handle import (
     spans_of,
 )
 from gpulane.targets.batch.merge import Merge, Records
+from gpulane.targets.batch.workers import WorkersMerge
 from gpulane.targets.outcome import LostFiles
 
 STARTED = "0 1 start 1000 gpu1\n"
@@ -54,11 +55,13 @@ class Followed:
             return [PartState(id="5", phase=accounts)] if accounts else []
 
         arrived = Records({0: record} if record else {}, dict(lost_files))
-        merge = Merge(self.job, self.handle, self.run, arrived, self.known)
+        kind = WorkersMerge if self.run.job.workers else Merge
+        merge = kind(self.job, self.handle, self.run, arrived, self.known)
         merge.take([PartState(id="5", phase=phase)] if phase else [])
         merge.take_missing(history, now, LAG_S)
         progress = merge.progress()
         self.handle, self.earlier = progress.handle, progress.earlier
+        self.rest = progress.end_rest, progress.reason
         self.tasks |= {task.index: task for task in progress.tasks}
         return self.known(0).state, self.known(0).exit_code
 
@@ -127,6 +130,29 @@ def test_an_earlier_attempt_whose_files_never_arrived_is_no_success():
     record = STARTED + "0 1 exit 0 1001\n" + again
     assert job.poll("ended", record, lost_files=lost) == ("succeeded", 0)
     assert [(task.state, task.reason_code) for task in job.earlier] == [("lost", "files")]
+
+
+@pytest.mark.parametrize(
+    ("phase", "record", "first", "rest"),
+    [
+        ("out_of_memory", STARTED, ("failed", 137), "cancelled"),
+        ("node_failure", STARTED, ("lost", None), "cancelled"),
+        (None, STARTED + "0 1 exit 125 1001\n", ("failed", 125), "cancelled"),
+        ("failed", "", ("pending", None), "failed"),
+        (None, "", ("pending", None), "lost"),
+    ],
+)
+def test_tasks_that_no_worker_took_end_with_the_last_worker(phase, record, first, rest):
+    job = Followed(parts=[("5", 3)], array=9, workers=1, pack=9)
+    job.poll("running", record)
+    assert job.rest[0] is None
+    assert job.poll(phase, record) == first or not phase
+    if not phase:
+        assert job.rest[0] is None  # its record may be late
+        assert job.poll(phase, record, now=100 + LAG_S) == first
+    assert job.rest[0] == rest
+    assert job.rest[1].startswith("no worker was left") == (rest == "cancelled")
+    assert list(job.tasks) == ([0] if record else [])
 
 
 def test_the_rest_of_a_pack_gets_no_exit_code():

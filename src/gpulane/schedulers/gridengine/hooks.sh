@@ -11,9 +11,10 @@ before_unit() {
 
 # Where gpulane has asked for no h_rt, the job's own options, the site or the queue may set one.
 find_end() {
-    [ -n "$_hook_wall_time" ] || _hook_wall_time=$(awk -F '[=:]' '$1 == "h_rt" && $2 ~ /^[0-9]/ {
-        for (i = 2; i <= NF; i++) seconds = seconds * 60 + $i
-        printf "%d", seconds }' "${SGE_JOB_SPOOL_DIR-}/config" 2>/dev/null)
+    [ -n "$_hook_wall_time" ] || _hook_wall_time=$(PATH=$PATH:${SGE_BINARY_PATH-} qstat -j "$JOB_ID" 2>/dev/null |
+        sed -n 's/^hard.resource_list.*[ ,]h_rt=\([0-9][0-9:]*\).*/\1/p' |
+        awk -F : '{ for (i = 1; i <= NF; i++) seconds = seconds * 60 + $i; print seconds; exit }')
+    _hook_wall_time=${_hook_wall_time:-$_hook_queue_time}
     [ "${_hook_wall_time:-0}" -gt 0 ] || return 0
     [ "$_hook_reserve" -le $((_hook_wall_time / 10)) ] || _hook_reserve=$((_hook_wall_time / 10))
     gpulane_ends_at=$(($(date +%s) + _hook_wall_time - _hook_reserve))
@@ -24,7 +25,7 @@ dismiss_units() {
     _hook_list=''
     for _hook_unit; do _hook_list="$_hook_list $JOB_ID.$((_hook_unit - gpulane_unit + SGE_TASK_ID))"; done
     # shellcheck disable=SC2086
-    "$SGE_BINARY_PATH/qdel" $_hook_list || qdel $_hook_list
+    PATH=$PATH:${SGE_BINARY_PATH-} qdel $_hook_list
 }
 
 new_allocation() {

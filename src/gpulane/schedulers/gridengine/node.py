@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from gpulane.launch.shell import function, script_beside
 from gpulane.launch.site import Run, Site
 from gpulane.schedulers.gridengine.cluster import Complex
+from gpulane.schedulers.gridengine.placement import GridEnginePlacement
 from gpulane.schedulers.gridengine.stopping import cancel_file
 from gpulane.targets.batch.handle import SHELL_CODE
 
@@ -22,12 +23,12 @@ def launch_site(
     unit: str,
     gpu: Complex | None,
     sizes_from_one: Sequence[int],
-    wall_time_s: int | None = None,
+    placement: GridEnginePlacement | None = None,
 ) -> Site:
     """The site with Grid Engine's hooks.
 
     `unit` is a shell word for the job's unit. `gpu` is the site's GPU resource, and
-    `sizes_from_one` is from `assignment.sizes_from_one`. `wall_time_s` is the h_rt asked for.
+    `sizes_from_one` is from `assignment.sizes_from_one`.
     """
     ids_variable = None
     # For any other consumable, this variable holds the amount that was granted.
@@ -48,7 +49,8 @@ def launch_site(
             "sizes_from_one": " ".join(map(str, sizes_from_one)),
             "cancel_file": cancel_file(run.round),
             "reserve": _RESERVE_S if site.requeues else None,
-            "wall_time": wall_time_s,
+            "wall_time": placement and placement.wall_time_s,
+            "queue_time": placement and placement.most_time_s,
             "code_file": SHELL_CODE,
         },
         forwarded=("JOB_ID", "NSLOTS"),

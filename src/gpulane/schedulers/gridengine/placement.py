@@ -29,6 +29,7 @@ class GridEnginePlacement(Struct, frozen=True, kw_only=True):
     pe: str | None = None
     instances: tuple[str, ...] = ()  # empty where any that Grid Engine picks will do
     wall_time_s: int | None = None
+    most_time_s: int | None = None  # the shortest limit of the queues that may run it
     is_site_word: bool = False  # the job's model is the site's own name for its cards
     warnings: tuple[str, ...] = ()
 
@@ -92,6 +93,7 @@ def place(
         pe=pe,
         instances=(tuple(i.name for i in able) or forced_hosts) if is_narrowed else (),
         wall_time_s=None if "h_rt" in own else wall_time_s,
+        most_time_s=min((i.most_time_s for i in able if i.most_time_s), default=None),
         is_site_word=is_site_word,
         warnings=tuple(warnings),
     )

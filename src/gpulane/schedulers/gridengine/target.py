@@ -77,7 +77,7 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
                 ),
                 is_judged=bool(found.instances) and not (run.job.as_written or chosen.is_site_word),
             ),
-            site=launch_site(site, run, unit, found.gpu, sizes, chosen.wall_time_s),
+            site=launch_site(site, run, unit, found.gpu, sizes, chosen),
             script="" if run.interactive else request.batch_script(run, options, place),
             submit_command=partial(request.submit_command, run, native),
             shell_command=request.shell_command(options),

@@ -45,7 +45,6 @@ _RIVALS = {
 }
 _GPU_OPTIONS = ("gpus", "gpus-per-node", "gpus-per-task", "gpus-per-socket")
 _SHORT_S = 3600
-_REQUEUE_S = 60
 
 
 class Spelling(Struct, frozen=True):
@@ -149,8 +148,6 @@ def _resources(
     }
     if requeues(job, native):
         ours["requeue"] = None
-        if job.workers and job.time_s and "time" not in native:  # lest a QoS's limit bar it
-            ours["time-min"] = write.time_text(min(job.time_s + _REQUEUE_S, wall_s or 0))
         if job.is_written("streams"):  # or each allocation would empty the script's output files
             ours["open-mode"] = "append"
     if job.gpus_to_ask_for and not asks_for_gpus(native):
@@ -327,5 +324,5 @@ def _wall_time_s(run: Run, placement: SlurmPlacement, native: Options) -> int | 
     whole = max(needed, run.allocation_time_s or 0)
     wanted = whole + (whole // run.job.time_s - 1) * 2 * KILL_DELAY_S
     if requeues(run.job, native) and not run.job.resume and needed < _SHORT_S:
-        wanted += _REQUEUE_S  # or a requeue would take a large part of the attempt's
+        wanted += 60  # or the time that a requeue takes would be a large part of the attempt's
     return max(needed, min(wanted, placement.most_time_s or wanted))

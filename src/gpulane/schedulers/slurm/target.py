@@ -302,6 +302,12 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
             known = nodes.with_likely_gpus(known, self.settings.cards, job.gpus.count)
         time_s = None if "time" in native else request.needed_time_s(run, native)
         placements = placement.place(steered(job), known, partition, time_s, force=force)
+        if job.workers and time_s:  # they ask for more than a task's time
+            times = self.ask_accounts(limits.TIMES)
+            for at, each in enumerate(placements):
+                options = wanted | {"partition": each.partition}
+                bounds = each.most_time_s, limits.most_time_s(times, found.policies, options)
+                placements[at] = replace(each, most_time_s=min(filter(None, bounds), default=None))
         return request.spellings(run, placements, settings, native, self.settings.gpu_option)
 
     def _refuse_after_elsewhere(self, submission: Submission, clusters: str | None) -> None:

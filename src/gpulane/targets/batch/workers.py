@@ -5,9 +5,10 @@ from __future__ import annotations
 from gpulane.job.reason import ReasonCode
 from gpulane.store.stored import Progress
 from gpulane.targets.batch.merge import Attempts, Merge
-from gpulane.targets.outcome import CANCELLED, Ending
+from gpulane.targets.outcome import Ending
 
 _NO_WORKER = "no worker was left to run it"
+_ENDS_OF_ALL = (ReasonCode.CANCELLED, ReasonCode.DEPENDENCY_FAILED, ReasonCode.START_FAILED)
 
 
 class WorkersMerge(Merge):
@@ -34,13 +35,16 @@ class WorkersMerge(Merge):
 
     def _settle(self, unit: int, attempts: Attempts, ending: Ending) -> None:
         super()._settle(unit, attempts, ending)
-        if not self._rest or ending.reason_code != ReasonCode.VANISHED:
+        if attempts or not self._rest:
             self._rest = _ending_of_rest(ending, has_worked=bool(attempts))
 
 
 def _ending_of_rest(last: Ending, *, has_worked: bool) -> Ending:
     """What becomes of the tasks that are left when the last worker has ended in this way."""
-    if last == CANCELLED or last.reason_code == ReasonCode.DEPENDENCY_FAILED or not has_worked:
+    if last.reason_code in _ENDS_OF_ALL:
         return last
-    cause = "" if last.reason_code == ReasonCode.VANISHED else f" (the last one: {last.reason})"
-    return Ending("cancelled", None, _NO_WORKER + cause, last.reason_code)
+    if last.reason_code != ReasonCode.VANISHED:
+        reason = f"{_NO_WORKER} (the last one: {last.reason})"
+        return Ending("cancelled", None, reason, last.reason_code)
+    # A worker leaves with nothing on record only if others have claimed all the tasks.
+    return Ending("cancelled", None, _NO_WORKER, ReasonCode.OTHER) if has_worked else last
