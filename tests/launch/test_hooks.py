@@ -84,7 +84,7 @@ def test_the_docs_describe_every_hook_and_every_public_name():
 def test_hooks_run_in_their_order_with_their_parameters_and_leave_the_task_s_environment(node):
     trace = node.root / "it's a $trace"
     untraced = ("offered_gpus", "on_each_node", "new_allocation", "on_record")
-    untraced += ("on_warning", "is_spared")
+    untraced += ("on_warning", "is_spared", "dismiss_units")
     traced = [name for name in HOOKS if name not in untraced]
     hooks = [f'{name}() {{ echo {name} >>"$_hook_trace"; }}' for name in traced]
     site = {"hooks": tuple(hooks), "parameters": {"trace": str(trace)}}

@@ -77,6 +77,10 @@ def test_a_qos_s_limits_are_explained(user):
     on(user, "--account", "lab", "--qos", "small")
     until(lambda: not user.popen(["sbatch", "--test-only", "-qsmall", "--wrap=:"]).wait(), "it")
     assert "'pack'" in user.gpulane("submit", "--array", "5", "--", "true", code=2).stderr
+    workers = ["--pack", "auto", "--array", "9", "--time", "3m"]
+    assert "--max-parallel 2" in user.gpulane("submit", *workers, "--", "true", code=2).stderr
+    user.gpulane("run", *workers, "--max-parallel", "1", "--", "true")  # within MaxWall
+    until(lambda: not native(user, "squeue", "-h"), "the workers to leave")
     job = user.submit("--array", "2", "--time", "5m", "--", "sleep", "600")
     user.until_state(job, "running")
     until(lambda: "reached a limit" in user.gpulane("why", job).stdout, "the second to be held up")

@@ -8,7 +8,7 @@ from gpulane.errors import Refused
 from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job
 from gpulane.launch.site import Run
-from gpulane.schedulers.slurm import queue, request
+from gpulane.schedulers.slurm import limits, queue, request
 from gpulane.schedulers.slurm.nodes import on_offer, parse_nodes, with_likely_gpus
 from gpulane.schedulers.slurm.placement import SlurmPlacement, place
 from gpulane.targets.batch.spool import Place
@@ -146,6 +146,22 @@ def test_the_wall_time_covers_a_pack_but_stays_within_the_partition():
     assert options(time_s=3600)["time"] == "01:00:00"
     assert options(time_s=1800, array=2, pack=2)["time"] == "01:01:00"
     assert options(time_s=3600, array=2, pack=2)["time"] == "02:00:00"
+
+
+@pytest.mark.parametrize(
+    ("asked", "hours"),
+    [
+        ({"partition": "gpu"}, 12),
+        ({"partition": "gpu", "account": "lab", "qos": "long"}, None),
+        ({"partition": "gpu", "account": "class", "qos": "long"}, 24),
+        ({"partition": "debug,gpu"}, 1),
+    ],
+)
+def test_workers_heed_the_time_limits_of_qos_and_account(asked, hours):
+    times = "normal|12:00:00\nshort|01:00:00\nlong|\n"
+    times += "lab||normal|long,normal,short\nclass|1-00:00:00||normal\n"
+    policies = "PartitionName=gpu AllowQos=ALL QoS=N/A\nPartitionName=debug AllowQos=ALL QoS=short"
+    assert limits.most_time_s(times, policies, asked) == (hours and hours * 3600)
 
 
 @pytest.mark.parametrize("key", ["retries", "resume"])
