@@ -36,7 +36,9 @@ def test_each_task_of_a_round_has_the_unit_that_runs_it_and_no_other_has_any(pai
     for again in (Starts(pairs), Starts()):
         job = Job(array=100, pack=pack, dealt=pack if is_dealt else 0)
         run = Run(id="1", token="0", job=job, again=again)
-        assert sorted(map(run.start_at, range(run.count))) == list(again or zip(range(100), [1] * 100))
+        assert sorted(map(run.start_at, range(run.count))) == list(
+            again or zip(range(100), [1] * 100)
+        )
         units = {task: unit for unit in range(run.units) for task, _ in run.starts_of(unit)}
         assert list(map(run.unit_of, range(100))) == list(map(units.get, range(100)))
 
@@ -51,9 +53,17 @@ def test_a_deal_spreads_slow_tasks_that_lie_together_or_in_step(slow):
 @given(STARTS, st.booleans(), st.sampled_from(["queue", "scheduler"]), st.integers(0, 9))
 @example(SCATTERED, False, "queue", 0)
 @example(SCATTERED, True, "scheduler", 7)
-def test_the_launcher_finds_each_position_of_a_later_round(tmp_path, pairs, has_lines, started_by, dealt):
+def test_the_launcher_finds_each_position_of_a_later_round(
+    tmp_path, pairs, has_lines, started_by, dealt
+):
     job = Job(commands=tuple(f"é{n}" for n in range(3000))) if has_lines else Job(array=3000)
-    run = Run(id="1", token="0", job=msgspec.structs.replace(job, dealt=dealt), round=2, again=Starts(pairs))
+    run = Run(
+        id="1",
+        token="0",
+        job=msgspec.structs.replace(job, dealt=dealt),
+        round=2,
+        again=Starts(pairs),
+    )
     probe = 'for n do _gl_select "$n"; echo $gpulane_task $gpulane_attempt $_gl_line; done'
     script = tmp_path / "launch.sh"
     site = Site(

@@ -83,7 +83,11 @@ def test_a_task_that_the_allocation_cuts_short_gets_one_of_its_own(node, time_s)
     unit = node.unit(
         script,
         SITE | {"hooks": (HOOKS, clock)},
-        **{"array": 3, "workers": 1, "pack": 2, "gpus": GpuRequest(count=0), "time_s": time_s},
+        array=3,
+        workers=1,
+        pack=2,
+        gpus=GpuRequest(count=0),
+        time_s=time_s,
     )
     assert unit.run(**ending_in(1000)) == AGAIN
     assert codes(unit) == {0: [0], 1: [124, None]}
