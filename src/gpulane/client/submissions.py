@@ -280,7 +280,7 @@ def retry(
         if stored.is_cancelled:  # meanwhile
             target.cancel(stored)
         recorder.save(submission.folder, submission.run.round)
-        if origin:
+        if origin and not tasks:
             origin.save(submission.folder)
         return stored
 
@@ -306,7 +306,9 @@ def _next_round(
     again = Starts((task.index, task.attempt + 1) for task in failed)
     if not again:
         raise Refused(f"job {stored.id} has succeeded, so there is nothing to retry")
-    earlier = store.run(stored)
+    # The last round that had them all, so that flags for some tasks don't reach others.
+    runs = (store.run(replace(stored, round=round)) for round in range(stored.round, 0, -1))
+    earlier = next(run for run in runs if all(run.unit_of(task) is not None for task, _ in again))
     if earlier.interactive:
         raise Refused(f"job {stored.id} was a shell", fix="Start another with 'gpulane shell'.")
     known = Description(job=Job(after=tuple(other for other in stored.after if store.get(other))))

@@ -13,6 +13,7 @@ from gpulane.gpu.failure import FailedRank, Failure, find_failure
 from gpulane.gpu.program_errors import PROGRAM_ERRORS
 from gpulane.job.params_text import failure_text, task_label
 from gpulane.job.reason import ReasonCode
+from gpulane.job.spans import tasks_text
 from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, State, Task
 from gpulane.job.units import time_text
 from gpulane.schedulers.checks import all_symptoms
@@ -80,6 +81,13 @@ def explain(context: Context, job: StoredJob) -> Explanation:
         reasons += [reason for reason, _ in told]
         fixes += [fix for _, fix in told if fix]
     reasons += _about_the_others(job, failed, is_first_told=has_failed)
+    if job.cancelled_tasks and not job.is_cancelled:
+        ended = context.store.tasks_in(job, "cancelled")
+        if own := [task.index for task in ended if task.reason_code is ReasonCode.CANCELLED]:
+            reasons.append(f"You cancelled {tasks_text(own)}.")
+    goes_on = not (job.has_ended or job.is_cancelled)
+    if failed and goes_on and context.target(job.target).may_overlap(job):
+        fixes.append(f"'gpulane retry {job.id} --task {failed[0].index}' runs that task again now.")
     try:
         reasons += context.target(job.target).explain(job)
     except Unreachable as error:

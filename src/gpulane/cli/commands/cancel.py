@@ -37,9 +37,8 @@ def _tell_of_tasks(job: JobStatus) -> None:
     by_fate: dict[str, list[int]] = {}
     for task in job.tasks or ():
         fate = f"ended already, as {task.state}" if task.has_ended else "being cancelled"
-        by_fate.setdefault("cancelled" if task.state == "cancelled" else fate, []).append(
-            task.index
-        )
+        fate = "cancelled" if task.state == "cancelled" else fate
+        by_fate.setdefault(fate, []).append(task.index)
     for fate, indices in by_fate.items():
         say(f"{tasks_text(indices)}: {fate}")
     say(f"job {job.id} {'has ended' if job.has_ended else 'goes on'} (tasks: {tally(job)})")

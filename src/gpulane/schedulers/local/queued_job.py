@@ -17,6 +17,7 @@ import os
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 import msgspec
 
@@ -363,12 +364,9 @@ class QueuedJob:
         """
         position = self.handle.next_position
         stop = self.run.start_at(position)[0] if position < self.run.count else self.stored.size
-        return {
-            task.index: task
-            for state in ACTIVE
-            for task in self._store.tasks_in(self.stored, state, within=range(stop))
-            if self.stored.round_of(task.index) == self.stored.round
-        }
+        found = [self._store.tasks_in(self.stored, state, within=range(stop)) for state in ACTIVE]
+        now = self._store.get(self.stored.id) or self.stored  # a retry may just have taken one
+        return {t.index: t for t in chain(*found) if now.round_of(t.index) == self.stored.round}
 
     def _give_up_to_horizon(self, first_unsaved: int) -> None:
         """After a restart of the machine, take for lost all that may have begun unrecorded."""
