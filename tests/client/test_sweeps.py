@@ -62,6 +62,12 @@ def test_a_native_script_keeps_its_braces_and_a_flag_beside_it_expands(client, u
     )
 
 
+def test_a_targets_default_expands_for_a_native_script_too(client, user):
+    user.write("job.sbatch", "#!/bin/bash\n#SBATCH -J x\necho $RUN\n")
+    client.add_target("mine", "local", defaults={"env": {"RUN": "r{{task}}"}})
+    assert outputs_of(client, file="job.sbatch", on="mine") == ["r0"]
+
+
 def test_a_converted_file_gives_the_same_values_without_gpulane(tmp_path):
     def run(task, **keys):
         text = gpulane.convert(None, "slurm", **keys).text
@@ -93,6 +99,9 @@ def test_each_tasks_values_are_in_its_status_and_beside_its_outputs(client, user
         assert json.loads(user.read(f"{root}/1/gpulane-params.2.json")) == wanted[1]
         assert user.read(f"{root}/1/gpulane-params.json") == "mine\n"
         assert len([*(user.folder / root).glob("*/*")]) == 5
+    other = client.submit(sweep={"a.b": 2}, command="echo y >out", outputs="out")
+    client.fetch(client.wait(other).id, to="again")
+    assert json.loads(user.read("again/0/gpulane-params.json")) == {"a.b": "2"}
     after = {"after": job, "inputs": f"gpulane-out/{job}", "command": "echo gpulane-out/*/0/*"}
     assert outputs_of(client, **after) == [f"gpulane-out/{job}/0/out"]
 

@@ -74,13 +74,14 @@ def test_a_container_gets_exactly_the_task_s_gpus(user, image, count):
 
 
 def test_files_belong_to_the_user_and_the_exit_code_passes(user, image):
-    user.gpulane("run", *image, "-c", "echo made >file; exit 6", code=6)
+    user.gpulane("run", *image, "--sweep", "a-b=6", "-c", "echo made >file; exit {{a-b}}", code=6)
     assert user.popen(["stat", "-c", "%U", "file"]).communicate()[0] == f"{user.bed.user}\n"
 
 
 def test_only_the_job_s_variables_go_in_and_as_text(user, image):
     text = "a,B=c\n$(id) `id` 'q' \"q\" \\"
     flags = ["--env", f"TEXT={text}", "--env", "PATH=/usr/bin:/bin:/odd", "--pass-env", "KEY"]
+    flags += ["--sweep", "a.b='$(id), \"'", "--env", "RUN={{a.b}}{{task}}"]
     script = "import json, os, sys; print(json.dumps([sys.argv[1], dict(os.environ)]))"
     env = {"KEY": "secret", "OTHER": "host"}
     done = user.gpulane("run", *image, *flags, "--", "python3", "-c", script, text, env=env)
@@ -88,6 +89,7 @@ def test_only_the_job_s_variables_go_in_and_as_text(user, image):
     assert argument == inside["TEXT"] == text
     assert (inside["KEY"], inside.get("OTHER"), inside["GPULANE_TASK"]) == ("secret", None, "0")
     assert inside["PATH"].endswith(":/odd")
+    assert (inside["a_b"], inside["RUN"]) == ('$(id), "', '$(id), "0')
 
 
 def test_mounts_inputs_and_outputs(user, image):

@@ -65,6 +65,7 @@ AS_DATA = [
     'p "$(cat <<EOF\n{{v}}\nEOF\n)"',
     'sh -c \'printf "<%s>" "$1"\' sh {{v}}',
     'x={{v}} sh -c \'printf "<%s>" "$x"\'',
+    'x={{v}}; : $((${#x} + y)); eval : "$y"; p "$x"',
     'eval :; set -- eval {{v}}; p "$2"',
 ]
 ONLY_BASH = [
@@ -97,6 +98,8 @@ AS_CODE = [
     "printf -v x{{v}} 3; p $x3",
     "printf '<{{v}}>'",
     "eval p {{v}}",
+    'x="p {{v}}"; export y=$x; eval "${y}"',
+    "for x in {{v}}; do p $((x * 1)); done",
     "if true; then x=1 eval 'p {{v}}'; fi",
     "f() { eval p {{v}}; }; f",
     "case a in (a) eval p {{v}};; esac",

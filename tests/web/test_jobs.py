@@ -43,7 +43,7 @@ def test_a_form_submits_a_job_with_all_its_fields(user, console):
         "name": "by-form",
         "command": 'cat data.txt >out.txt\r\necho "$MODE $lr" >>out.txt',
         "gpus.model": "A100",
-        "sweep": "lr=0.1, 0.01",
+        "sweep": "lr=0.1, 0.01\r\nnet.layers = '64,64'",
         "env": "MODE=a b",
         "inputs": "data.txt",
         "outputs": "out.txt",
@@ -52,6 +52,7 @@ def test_a_form_submits_a_job_with_all_its_fields(user, console):
     assert user.until_state("1", "succeeded")["name"] == "by-form"
     [link] = console.until("/jobs/1", "out.txt 15 B", task=1).links("out.txt")
     assert console.fetch(link).text == "input\na b 0.01\n"
+    assert "lr=0.01 net.layers=64,64" in console.until("/jobs/1", "net.layers").text
     assert not (user.folder / "gpulane-out").exists()
     assert "Brought back 2 files" in console.post("/jobs/1/fetch").text
     assert user.read("gpulane-out/1/0/out.txt") == "input\na b 0.1\n"

@@ -50,7 +50,7 @@ def with_resources(
         job = replace(described.job, **{field: getattr(job, field) for field in anchors})
         described = replace(described, job=job, warnings=())
     else:
-        described = checked(_with_more(Description(job=job), values))
+        described = checked(_with_more(Description(job=job), values), is_new=False)
         if origin and origin.job:
             given = _with_more(Description(job=origin.job, places=origin.places), values)
             origin = replace(origin, job=given.job, places=given.places)

@@ -9,10 +9,10 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from hashlib import sha256
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 
 from gpulane.client.context import Context
-from gpulane.client.params_files import holds_params, write_params
+from gpulane.client.params_files import holds_params, params_content, params_name
 from gpulane.client.placer import Placer, move, shown
 from gpulane.client.written import FolderListing, listings
 from gpulane.errors import BadInput, GpulaneError, Refused
@@ -224,10 +224,13 @@ class _Fetch:
         own: dict[int, set[str]] = {task: set() for task in tasks}
         for entry in listing.entries:
             own.get(entry.task, set()).add(entry.path.partition("/")[0])
-        for task, names in own.items():
-            folder = os.path.join(self._root, str(task))
-            if os.path.isdir(folder) and not os.path.islink(folder):
-                write_params(folder, self._described.params(task), names)
+        if not own or not os.path.isdir(self._root):
+            return
+        with tempfile.TemporaryDirectory(prefix=".gpulane-", dir=self._root) as drafts:
+            for task, names in own.items():
+                draft = Path(drafts, "params")
+                draft.write_bytes(params_content(self._described.params(task)))
+                self._placer.place(str(draft), f"{task}/{params_name(names)}", lambda _: False)
 
     def _bring_batch(
         self, listing: FolderListing, batch: list[Entry], *, is_last_read: bool

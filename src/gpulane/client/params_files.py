@@ -8,33 +8,22 @@ from collections.abc import Container, Mapping
 from contextlib import suppress
 from itertools import count
 
-from gpulane.drafts import replacing
+
+def params_name(taken: Container[str]) -> str:
+    """The file's name: the first that the task has not `taken` for a file of its own."""
+    names = (f"gpulane-params{f'.{n}' if n > 1 else ''}.json" for n in count(1))
+    return next(name for name in names if name not in taken)
 
 
-def write_params(folder: str, params: Mapping[str, str], taken: Container[str]) -> None:
-    """Write the file, under the first name that is free and not `taken` by the task."""
-    for number in count(1):
-        name = "gpulane-params.json" if number == 1 else f"gpulane-params.{number}.json"
-        path = os.path.join(folder, name)
-        if name in taken:
-            continue
-        if not os.path.lexists(path):
-            with replacing(path, mode=0o666, sync=False) as file:
-                file.write(_content(params))
-            return
-        if holds_params(path, params):
-            return
+def params_content(params: Mapping[str, str]) -> bytes:
+    return json.dumps(params, indent=2).encode() + b"\n"
 
 
 def holds_params(path: str, params: Mapping[str, str]) -> bool:
-    """Whether this is the file as `write_params` left it."""
-    content = _content(params)
+    """Whether this is such a file, with these values."""
+    content = params_content(params)
     with suppress(OSError):
         if os.path.isfile(path) and os.path.getsize(path) == len(content):
             with open(path, "rb") as file:
                 return file.read() == content
     return False
-
-
-def _content(params: Mapping[str, str]) -> bytes:
-    return json.dumps(params, indent=2).encode() + b"\n"

@@ -79,8 +79,13 @@ def with_defaults(described: Description, defaults: Mapping[str, Value]) -> Desc
         fields = KEYS[key].kind.read(value)
         own, blank = (job.gpus, _BLANK.gpus) if key.startswith("gpus.") else (job, _BLANK)
         if key == "env":
+            added = (
+                name for name, text in fields[key].items() if "{{" in text and name not in job.env
+            )
+            places |= {f"default.env.{name}": value.where for name in added}
             job = replace(job, env=fields[key] | job.env)
         elif key == "setup":
+            places |= {"default.setup": value.where} if "{{" in fields[key] else {}
             job = replace(job, setup="\n".join(filter(None, (fields[key], job.setup))) or None)
             places.setdefault(key, value.where)
         elif key == "native":  # the job's options come last, so that they win
@@ -111,8 +116,13 @@ def _without_unfit(described: Description, own: Container[str]) -> Description:
     return replace(described, job=job).warn(warning)
 
 
-def checked(described: Description, *, needs_command: bool = True) -> Description:
-    """Refuse keys that contradict each other, and warn of likely slips."""
+def checked(
+    described: Description, *, needs_command: bool = True, is_new: bool = True
+) -> Description:
+    """Refuse keys that contradict each other, and warn of likely slips.
+
+    The placeholders of a job that has been submitted before stay as they were then read.
+    """
     job = described.job
     if needs_command and not (job.command or job.commands or job.image):
         raise described.error(
@@ -146,7 +156,7 @@ def checked(described: Description, *, needs_command: bool = True) -> Descriptio
     if not job.gpus.count and job.gpus.has_terms:
         described = replace(described, job=replace(job, gpus=GpuRequest(count=0)))
         described = described.warn("the job asks for no GPU, so its other GPU terms don't apply")
-    return with_placeholders(described)
+    return with_placeholders(described) if is_new else described
 
 
 def _with_fields(job: Job, key: str, fields: Fields) -> Job:

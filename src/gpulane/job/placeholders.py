@@ -98,6 +98,8 @@ def is_own(described: Description, key: str) -> bool:
     """Whether this key was written for gpulane, and is not the text of a scheduler's own file."""
     if described.format == "gpulane" and not described.job.as_written:
         return True
+    if f"default.{key}" in described.places:  # the target's, with a placeholder
+        return True
     if key == "command" and (arguments := described.keys.get("args")):
         return bool(known_in(str(arguments.plain()), described.job))
     key, _, name = key.partition(".")

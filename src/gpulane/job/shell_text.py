@@ -23,6 +23,7 @@ _ORDINARY = re.compile(r"[\w.,=+@%*?~!^-]+|.", re.DOTALL)
 _BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _REDIRECTION = re.compile(r"[0-9]*(<<<|<<-?|&>>?|[<>](?!\()[>&|]?)[ \t]*")
 _SEPARATOR = re.compile(r"\|\||&&|\|&?|[;&\n)]")
+_VARIABLE = re.compile(r"\w+|\{\w+\}")
 _PARAMETER = re.compile(r"[#!]?(?:\w+|[-@*#?$!])?")
 _BRACE_RANGE = re.compile(rf"\{{[-\w{HOLE}]+\.\.[-\w.{HOLE}]+\}}")
 _BACKQUOTED = re.compile(r"(?:\\.|[^`\\])*", re.DOTALL)
@@ -57,10 +58,21 @@ class _HereDocument(Struct):
     limits: list[Limit] = []
 
 
+class _Reference(Struct):
+    """A use of a variable. The placeholders that were assigned to it get its `limits`."""
+
+    name: str
+    depth: int
+    limits: list[Limit] = []
+
+
+_Find = Hole | _HereDocument | _Reference
+
+
 class _ShellWord(Struct):
     text: str  # without quotes, and with HOLE and EXPANSION in it
     source: str
-    within: list[Hole | _HereDocument]
+    within: list[_Find]
 
 
 def holes_in(text: str, names: Container[str]) -> list[Hole]:
@@ -85,7 +97,8 @@ class _TextReader:
     def __init__(self, text: str, names: Container[str]) -> None:
         self._text, self._names = text, names
         self._at, self._end, self._depth = 0, len(text), 0
-        self._found: list[Hole | _HereDocument] = []
+        self._found: list[_Find] = []
+        self._assigned: dict[str, list[_Find]] = {}  # by the variable's name
         self._awaited: list[_HereDocument] = []
         self._test: list[_ShellWord] | None = None  # the words since an open [[
         self.edits: list[tuple[int, int, str]] = []  # further changes: start, end and new text
@@ -94,7 +107,21 @@ class _TextReader:
         except RecursionError:
             known = (each for each in PLACEHOLDER.finditer(text) if each[1] in names)
             self._found = [Hole(each[1], *each.span(), _BARE, 0, [_TOO_DEEP]) for each in known]
+        self._follow_variables()
         self.holes = [each for each in self._found if isinstance(each, Hole)]
+
+    def _follow_variables(self) -> None:
+        """Limit a placeholder as the variables are that hold it, as in x={{v}}; eval "$x"."""
+        references = [each for each in self._found if isinstance(each, _Reference)]
+        for limit in (shell_uses.CODE, shell_uses.ARITHMETIC):
+            ahead = [each.name for each in references if limit in each.limits]
+            seen = set()
+            while ahead:
+                if (name := ahead.pop()) not in seen:
+                    seen.add(name)
+                    for each in self._assigned.get(name, ()):
+                        each.limits.append(limit)
+                        ahead += [each.name] if isinstance(each, _Reference) else []
 
     # Commands.
 
@@ -145,7 +172,11 @@ class _TextReader:
         if not self._found[pipeline:]:
             return
         arguments = {id(each) for word in words for each in word.within}
-        for at, limit in shell_uses.limits_of([word.text for word in words]):
+        texts = [word.text for word in words]
+        for at, name in shell_uses.assignments(texts):
+            direct = (e for e in words[at].within if getattr(e, "depth", None) == self._depth)
+            self._assigned.setdefault(name, []).extend(direct)
+        for at, limit in shell_uses.limits_of(texts):
             if at == shell_uses.INPUT:
                 self._limit((e for e in self._found[pipeline:] if id(e) not in arguments), limit)
             else:
@@ -162,10 +193,10 @@ class _TextReader:
                 self._limit(self._test[at].within, limit)
             self._test = None
 
-    def _limit(self, finds: Iterable[Hole | _HereDocument], limit: Limit) -> None:
+    def _limit(self, finds: Iterable[_Find], limit: Limit) -> None:
         for each in finds:
             # As in $(( $(wc -l < {{file}}) )), where the value itself is not the number.
-            is_indirect = not isinstance(each, Hole) or each.depth > self._depth
+            is_indirect = isinstance(each, _HereDocument) or each.depth > self._depth
             is_eased = is_indirect and limit is shell_uses.ARITHMETIC
             each.limits.append(shell_uses.CODE if is_eased else limit)
 
@@ -281,10 +312,12 @@ class _TextReader:
             self._arithmetic()
         elif self._skip("("):
             self._substitution(is_indirect=True)
+        elif named := self._take(_VARIABLE):
+            self._found.append(_Reference(named[0].strip("{}"), self._depth))
         elif self._skip("{"):
             self._parameter(quoting)
         else:
-            self._take(re.compile(r"\w+|[$#]"))
+            self._take(re.compile("[$#]"))
 
     def _parameter(self, quoting: _Quoting) -> None:
         """Read what follows ${."""
@@ -314,7 +347,9 @@ class _TextReader:
             character = self._text[self._at]
             depth += (character in "([") - (character in ")]")
             # Without the space, x-{{n}} would be x--1.
-            self._piece("here", f" {_QUOTED}" if self._text[self._at - 1] == "-" else _QUOTED)
+            spelling = f" {_QUOTED}" if self._text[self._at - 1] == "-" else _QUOTED
+            names = re.findall(r"[A-Za-z_]\w*", self._piece("here", spelling))
+            self._found += [_Reference(name, self._depth) for name in names]
             if not depth:
                 break
         self._limit(self._found[first:], shell_uses.ARITHMETIC)

@@ -64,7 +64,7 @@ INPUT = -1  # stands for the command's standard input, among the positions of it
 
 def limits_of(words: Sequence[str]) -> Iterator[tuple[int, Limit]]:
     """The positions of the command's words that are more than data. The words have no quotes."""
-    first = next((at for at, word in enumerate(words) if not _LEAD.fullmatch(word)), len(words))
+    first = _program_at(words)
     for at, word in enumerate(words):
         if re.match(rf"\w*\[[^=]*{HOLE}[^=]*\]\+?=", word) and at <= first:
             yield at, VARIABLE_NAME
@@ -74,6 +74,21 @@ def limits_of(words: Sequence[str]) -> Iterator[tuple[int, Limit]]:
         yield from _of_program(words, first)
         if words[first] not in ("echo", "printf", "grep", "tee"):
             yield from ((at, CODE) for at in code_of_interpreters(words))
+
+
+def assignments(words: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """The positions of the words that give a variable its value, each with that variable."""
+    first = _program_at(words)
+    program = words[first] if first < len(words) else ""
+    if program == "for":
+        yield from ((at, words[first + 1]) for at in range(first + 3, len(words)))
+    for at, word in enumerate(words if program in _DECLARES else words[:first]):
+        if found := re.match(r"(\w+)\+?=", word):
+            yield at, found[1]
+
+
+def _program_at(words: Sequence[str]) -> int:
+    return next((at for at, word in enumerate(words) if not _LEAD.fullmatch(word)), len(words))
 
 
 def limits_in_test(words: Sequence[str]) -> Iterator[tuple[int, Limit]]:

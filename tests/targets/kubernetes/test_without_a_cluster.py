@@ -248,6 +248,11 @@ def test_what_native_cannot_have_is_refused_and_not_dropped(fragment, problem):
         main_of(command="true", array=4, pack=2, native={"kubernetes": (fragment,)})
 
 
+def test_kubernetes_itself_puts_the_task_s_number_in_the_env_of_an_image_s_own_command():
+    variables = main_of(array=2, env={"RUN": "$(HOME)-{{task}}"}, expands=("env.RUN",))["env"]
+    assert variables[-1] == {"name": "RUN", "value": "$$(HOME)-$(GPULANE_TASK)"}
+
+
 def test_an_image_s_own_command_can_have_a_counter_but_no_other_sweep():
     assert "N" in [each["name"] for each in main_of(sweep={"N": ("0", "1")})["env"]]
     with pytest.raises(Refused, match="'sweep'"):
