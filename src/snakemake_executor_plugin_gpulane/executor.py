@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import glob
 import os
+import re
 import sys
 import threading
 from collections.abc import AsyncIterator
@@ -19,10 +20,10 @@ from snakemake_interface_executor_plugins.utils import format_cli_arg
 import gpulane
 from snakemake_executor_plugin_gpulane.command import shell_quoting, shell_word, with_exact_targets
 from snakemake_executor_plugin_gpulane.reading import needs_of
-from snakemake_executor_plugin_gpulane.resources import PREFIX, job_keys, listed
+from snakemake_executor_plugin_gpulane.resources import PREFIX, in_rule_s_terms, job_keys, listed
 from snakemake_executor_plugin_gpulane.tracker import JobTracker
 
-_LEAST_VERSION = (9, 27)
+_LEAST_VERSION = (9, 17)
 
 
 class WorkflowExecutor(RemoteExecutor):  # type: ignore[misc]
@@ -110,11 +111,13 @@ class WorkflowExecutor(RemoteExecutor):  # type: ignore[misc]
         try:
             status = self._tracker.submit(*self._request(job))
         except gpulane.GpulaneError as error:
+            error.fix = error.fix and in_rule_s_terms(error.fix)
             self.report_job_error(SubmittedJobInfo(job), msg=f"gpulane: {error}")
             return
         place = status.target + (f" as {status.native_id}" if status.native_id else "")
         place += " (simulated)" if status.simulated else ""
-        self.logger.info(f"Job {job.jobid} ({job.name}) is gpulane job {status.id}, on {place}.")
+        subject = "Group" if job.is_group() else f"Job {job.jobid}"
+        self.logger.info(f"{subject} ({status.name}) is gpulane job {status.id}, on {place}.")
         self.report_job_submission(SubmittedJobInfo(job, external_jobid=status.id))
         threading.Thread(target=self._follow, args=[status.id], daemon=True).start()
 
@@ -129,8 +132,7 @@ class WorkflowExecutor(RemoteExecutor):  # type: ignore[misc]
         keys = job_keys(needs, target, has_folder=self._has_folders)
         for warning in needs.warnings:
             self._notify(f"warning: {warning}")
-        is_usual_name = remote.jobname.startswith("snakejob.")
-        keys.setdefault("name", job.name if is_usual_name else self.get_jobname(job))
+        keys.setdefault("name", self._name_of(job))
         if self._has_folders:
             keys["inputs"] = [*map(glob.escape, self._sources), *_given("inputs", keys, target)]
             keys["discard"] = [".snakemake", *_given("discard", keys, target)]
@@ -144,6 +146,12 @@ class WorkflowExecutor(RemoteExecutor):  # type: ignore[misc]
         self._cores, self._has_image = needs.threads, bool(_given("image", keys, target))
         with shell_quoting():
             return target.name, keys | {"command": self.format_job_exec(job)}
+
+    def _name_of(self, job: Any) -> str:
+        """The rule's name, or a group's with its rules', unless --jobname gives another."""
+        if not self.jobname.startswith("snakejob."):
+            return str(self.get_jobname(job))
+        return re.sub(r"^[0-9a-f-]{36}_", "", job.name)  # a pipe's group is named by a UUID
 
     def _threads_on(self, target: gpulane.TargetInfo, threads: int) -> int:
         """On a single machine, scale a rule's threads down to its CPUs, as Snakemake would."""
@@ -216,7 +224,7 @@ class WorkflowExecutor(RemoteExecutor):  # type: ignore[misc]
 
     def print_job_error(self, job_info: Any, msg: str | None = None, **details: Any) -> None:
         if job_info.job.is_group():  # whose report leaves the message out
-            self.logger.error(f"Error in group {job_info.job.name}: {msg}")
+            self.logger.error(f"Error in group {self._name_of(job_info.job)}: {msg}")
         job_info.job.log_error(msg, **details)
 
     def cancel_jobs(self, active_jobs: list[Any]) -> None:

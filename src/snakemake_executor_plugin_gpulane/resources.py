@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Container
 from dataclasses import dataclass, field
 from math import ceil
@@ -29,6 +30,10 @@ _KEY_OF = {
 _LISTS = ("gpus", "gpus.model", "env", "pass_env", "native", "hosts", "mounts", "after", "ports")
 _FILES = ("inputs", "data", "discard")
 _SNAKEMAKE_S_OWN = ("command", "commands", "array", "sweep", "outputs", "workdir", "nodes")
+_RESOURCE_OF_FLAG = {
+    **{"time": "runtime", "memory": "mem", "disk": "disk", "force": f"{PREFIX}force=1"},
+    **{flag: PREFIX + flag.replace("-", "_") for flag in ("gpu-memory", "grace", "resume")},
+}
 
 
 @dataclass
@@ -73,6 +78,12 @@ def listed(value: object) -> list[Any]:
     return [] if not value else list(value) if isinstance(value, list | tuple) else [value]
 
 
+def in_rule_s_terms(advice: str) -> str:
+    """gpulane's advice with resources for its flags. Snakemake has another --force."""
+    flags = rf"--({'|'.join(_RESOURCE_OF_FLAG)})(?![\w-])"
+    return re.sub(flags, lambda found: _RESOURCE_OF_FLAG[found[1]], advice)
+
+
 def _own_keys(needs: Needs, has_folder: bool) -> dict[str, Any]:
     """The keys that are given as resources named gpulane_KEY."""
     keys = {}
@@ -81,13 +92,15 @@ def _own_keys(needs: Needs, has_folder: bool) -> dict[str, Any]:
         if name in (resource, "on"):
             continue
         key = _KEY_OF.get(name, name)
-        if key in _SNAKEMAKE_S_OWN or key in ("file", "force", "args"):
+        if key in _SNAKEMAKE_S_OWN or key in ("file", "args"):
             raise gpulane.Refused(f"{resource} can't be set: Snakemake decides what a job runs")
         if key in _FILES and not has_folder:
             raise gpulane.Refused(
                 f"{resource} can't be set: this job runs in the workflow's folder"
             )
         value = _parsed(resource, str(value)) if key in (*_LISTS, *_FILES) else value
+        if key == "force":
+            value = str(value).lower() not in ("0", "false", "no")
         keys[key] = _mapping(value, key) if key in ("env", "native") else value
     return keys
 

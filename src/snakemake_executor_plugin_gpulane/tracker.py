@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import gpulane
+from snakemake_executor_plugin_gpulane.resources import in_rule_s_terms
 
 _SUBMIT_PATIENCE_S = 1800
 _LONGEST_PAUSE_S = 30
@@ -83,9 +84,10 @@ class JobTracker:
     def explain(self, id: str) -> tuple[str, list[str]]:
         """Why the job didn't succeed, and its logs."""
         why = self._client.why(id, refresh=False)
-        fixes = [fix for fix in why.fixes if "gpulane retry" not in fix]  # Snakemake does that
+        # Only Snakemake can run the job again.
+        fixes = [in_rule_s_terms(fix) for fix in why.fixes if "gpulane retry" not in fix]
         logs = [self._client.log_file(id, stream=each, pull=False) for each in ("err", "out")]
-        text = " ".join(["gpulane:", *why.reasons, *fixes, f"See 'gpulane logs {id}'."])
+        text = "gpulane: " + "\n        ".join([*why.reasons, *fixes])
         return text, [log for log in logs if os.path.exists(log) and os.path.getsize(log)]
 
     def close(self) -> None:

@@ -15,7 +15,7 @@ pytest.importorskip("snakemake_interface_executor_plugins", reason="needs Python
 
 from snakemake_executor_plugin_gpulane import tracker
 from snakemake_executor_plugin_gpulane.command import shell_word
-from snakemake_executor_plugin_gpulane.resources import Needs, job_keys
+from snakemake_executor_plugin_gpulane.resources import Needs, in_rule_s_terms, job_keys
 
 
 def keys_for(values, scheduler="slurm", defaults=None, threads=1, **origins):
@@ -146,6 +146,12 @@ def test_what_can_t_be_honoured_is_refused_by_name(read, values, said):
         read(values)
 
 
+def test_advice_names_resources_and_they_work():
+    advice = "Raise --time, add --force or leave --time-min."
+    assert in_rule_s_terms(advice) == "Raise runtime, add gpulane_force=1 or leave --time-min."
+    assert [keys_for({"gpulane_force": each})[0]["force"] for each in (1, "no")] == [True, False]
+
+
 @given(st.lists(st.sampled_from([*"{}'\"\\$` \n;é", "{{task}}", "$(id)"])).map("".join))
 def test_a_word_stays_text(text):
     word = shell_word(text)
@@ -160,6 +166,9 @@ def test_a_word_stays_text(text):
          "Command 'a\nValueError: b' returned non-zero exit status 1.\n", "KeyError: 'lr'"),
         ("RuleException:\nValueError in file \"S\", line 2:\nbad\n  File S\n", "ValueError: bad"),
         ("RuleException:\nCalledProcessError in file \"S\", line 2:\nCommand 'false'\n", None),
+        ("MissingOutputException in rule a in file \"S\", line 2:\nNo b\n"
+         "Exiting because a job execution failed.\nWorkflowError:\n",
+         "MissingOutputException: No b"),
     ],
 )  # fmt: skip
 def test_a_rule_s_error_is_blamed_and_not_snakemake_s_report(before, said):

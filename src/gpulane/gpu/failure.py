@@ -62,7 +62,9 @@ _CONSEQUENCE = re.compile(
 )
 # Snakemake's report on a failed rule, which quotes the rule's command, and its form for an error.
 _WORKFLOW_FAILED = "\nAt least one job did not complete successfully."
-_WORKFLOW_REPORT = re.compile(r"(?m)^(?:RuleException:\nCalledProcessError in |Error in rule )")
+_WORKFLOW_REPORT = re.compile(
+    r"(?m)^(?:RuleException:\nCalledProcessError in |Error in rule |Exiting because a job exec)"
+)
 _WORKFLOW_ERROR = re.compile(r"(?m)^(?:RuleException:\n)?(\w+) in (?:file|rule) .*, line \d+:\n")
 _RANK_ENDED = re.compile(r"(?m)^srun: error: ([\w.-]+): tasks? ([\d,-]+): ([A-Za-z ()]+\d{0,3})$")
 _ROOT_CAUSE = re.compile(
