@@ -31,7 +31,10 @@ _LISTS = ("gpus", "gpus.model", "env", "pass_env", "native", "hosts", "mounts", 
 _FILES = ("inputs", "data", "discard")
 _SNAKEMAKE_S_OWN = ("command", "commands", "array", "sweep", "outputs", "workdir", "nodes")
 _RESOURCE_OF_FLAG = {
-    **{"time": "runtime", "memory": "mem", "disk": "disk", "force": f"{PREFIX}force=1"},
+    "time": "runtime",
+    "memory": "mem",
+    "disk": "disk",
+    "force": f"{PREFIX}force=1",
     **{flag: PREFIX + flag.replace("-", "_") for flag in ("gpu-memory", "grace", "resume")},
 }
 

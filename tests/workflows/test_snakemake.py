@@ -110,7 +110,9 @@ def test_a_workflow_on_this_machine(user):
         "grow": [(0, (), 100, None), (0, (), 200, None)],
     }
 
-    assert re.search(r"message: gpulane: Job \d failed.*(\n.*)?\n +The log says: KeyError: 7", said), said
+    assert re.search(
+        r"message: gpulane: Job \d failed.*(\n.*)?\n +The log says: KeyError: 7", said
+    ), said
     assert re.search(rf"log: {re.escape(str(user.home))}/jobs/\S+/tasks/0.1.err", said)
     assert re.search(r"Error in rule too_large:\n +message: gpulane: .*9 GPUs", said), said
     assert said.count("slurm_account is for Slurm") == 1
