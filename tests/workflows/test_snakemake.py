@@ -188,12 +188,10 @@ rule plain:
 
 @pytest.mark.pool("slurm")
 def test_a_workflow_on_slurm_from_within_a_job_and_through_an_outage(user):
-    # The first sbatch loses its answer, and then the controller is silent for three queries.
+    # The first sbatch loses its answer, and after each the controller misses two queries.
     silence = "echo 'error: Unable to contact slurm controller (connect failure)' >&2; exit 1"
-    sent = "sed -n '/sbatch/,$p' \"$log\""
-    spy = Spy(
-        user, "squeue", before=f"case $({sent} | grep -c squeue) in 1 | 2 | 3) {silence}; esac"
-    )
+    queries = "awk '/sbatch/ { n = 0; on = 1 } /squeue/ { n += on } END { print n }' \"$log\""
+    spy = Spy(user, "squeue", before=f"case $({queries}) in 1 | 2) {silence}; esac")
     lose = f'[ $(grep -c sbatch "$log") != 1 ] || {{ "$real" "$@" >/dev/null; {silence}; }}'
     Spy(user, "sbatch", before=f"real={native(user, 'sh', '-c', 'command -v sbatch')}{lose}")
     outer = ["srun", "--gres=gpu:a100:1", "--mem=700", "--cpus-per-task=1", "--time=20"]

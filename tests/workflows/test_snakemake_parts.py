@@ -179,6 +179,11 @@ def test_a_rule_s_error_is_blamed_and_not_snakemake_s_report(before, said):
     assert find_failure("", before + report, []).message == said
 
 
+def test_a_node_without_snakemake_says_so():
+    error = "/usr/bin/python3: No module named snakemake"
+    assert find_failure("", error, []).message == error
+
+
 @pytest.mark.parametrize("has_arrived", [True, False])
 def test_a_request_without_an_answer_makes_one_job(user, monkeypatch, has_arrived):
     class Deaf(gpulane.Client):

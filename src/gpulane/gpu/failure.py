@@ -35,6 +35,7 @@ _STACK = re.compile(
 _ERROR = re.compile(
     r"(?i)\b(error|fatal|fail(?:ed|ure)|cannot|can't|could not|unable to|not found|no such"
     r"|denied|killed)\b|segmentation fault|illegal instruction|syntax error|unbound variable"
+    r"|: No module named"
 )
 _STARTS_A_LONG_ERROR = re.compile(r"nccl\w+: |docker: |nvidia-container-cli: ")
 _QUOTED = re.compile(r"""(?<!\w)(?:'[^']*'|"[^"]*")""")
