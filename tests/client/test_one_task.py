@@ -67,7 +67,7 @@ def test_a_cancelled_task_frees_its_place_and_can_be_retried_before_its_old_turn
 
 
 def test_a_retry_after_the_end_leaves_other_failures_and_all_results(client):
-    job = client.run(command='[ $GPULANE_TASK = 0 -o $GPULANE_ATTEMPT = 2 ]', array=3).id
+    job = client.run(command="[ $GPULANE_TASK = 0 -o $GPULANE_ATTEMPT = 2 ]", array=3).id
     with pytest.raises(gpulane.Refused, match=r"task 0 \(succeeded\)"):
         client.retry(job, tasks=0)
     client.retry(job, tasks=2)

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from gpulane.targets.files.disk import Disk
     from gpulane.targets.python.recipe import Recipe
     from gpulane.transport.line import ScriptLine
+    from gpulane.transport.shell import Transport
 
 
 class Submission(Struct, frozen=True, kw_only=True):
@@ -190,6 +191,10 @@ class Target(ABC, Generic[H, R]):
     def folder_of(self, job: StoredJob) -> str:
         """The job's folder as this target's jobs find it, for those that follow it."""
         return self.store.folder(job).path
+
+    def common_folder(self) -> tuple[Transport, str] | None:
+        """A folder that all nodes see, and the way to a host that has it. It may start with ~."""
+        return None
 
     def tidy(self, job: StoredJob) -> None:
         """Remove what only running needed.

@@ -29,7 +29,6 @@ from gpulane.job.model import Job, Mount
 from gpulane.launch.shell import script_beside, text_beside
 from gpulane.schedulers.local.settings import is_this_machine
 from gpulane.targets.capacity import able_hosts
-from gpulane.transport.shell import Transport
 
 # How letters reach a worker: through a socket, a folder that all nodes see, a folder of the
 # worker's own beside which a relay runs, or as the input and the result of a job for one call.
@@ -82,12 +81,7 @@ class WorkerJobs:
     def _settle(self, context: Context, on: On, keys: Mapping[str, object]) -> None:
         named = context.named(on)
         self.on, target = info_of(named), context.target(named.entry)
-        self.common = None
-        if target.builds_python == "beside":
-            spool = getattr(target, "spool", None)
-            path = (spool and spool.path) or target.store.path
-            path = path if path[0] in "/~" else f"~/{path}"
-            self.common = getattr(target, "transport", Transport()), path
+        self.common = target.common_folder()
         self.way: WorkerWay = "own" if self.on.supports["exec"] != "no" else "once"
         if self.common:
             self.way = "socket" if is_this_machine(named.entry) else "shared"
@@ -223,6 +217,23 @@ class WorkerJobs:
     def has_ended(self, id: str) -> None:
         self._tell_guard(drop=id)
 
+    def take_outcome(self, id: str) -> bytes:
+        """Read the outcome from the folder of a job for one call, and delete it there."""
+        from gpulane.client.written import content_of, locate
+
+        def take(context: Context) -> bytes:
+            disk, entry = locate(context, context.store.find(id), 0, f"{OWN_FOLDER}/result")
+            outcome = b"".join(content_of(disk, entry))
+            with suppress(GpulaneError):
+                work = quote(f"{disk.folder}/work/0")
+                disk.shell(f"rm -rf {work}/{OWN_FOLDER} {work}.wrote", lambda _: None)
+                with context.store.editing(id) as stored:
+                    if stored.other_files.count == 1:  # so there is nothing left to hint at
+                        stored.fetched_round = stored.round
+            return outcome
+
+        return self.client._monitor.through_outage(take)
+
     def forget_if_blank(self, status: JobStatus) -> None:
         """Remove the job of a worker that was never needed, unless it printed or wrote."""
         with suppress(GpulaneError):
@@ -242,8 +253,8 @@ class WorkerJobs:
             tail, fix = (
                 "",
                 f"Functions travel only within one version. Give the workers Python {_VERSION} "
-                f"with image=, setup=, or python= and env={{'UV_PYTHON': '{_VERSION}'}}. Or run this "
-                "program in theirs.",
+                f"with image=, setup=, or python= and env={{'UV_PYTHON': '{_VERSION}'}}. Or run "
+                "this program in theirs.",
             )
         elif status:
             code = f"exit code {status.exit_code}" if status.exit_code else None

@@ -8,7 +8,6 @@ import time
 from collections import deque
 from contextlib import suppress
 from math import inf
-from shlex import quote
 from typing import TYPE_CHECKING
 
 from gpulane.client.executor.far import wire
@@ -339,11 +338,8 @@ class PoolWorker:
         with self.roused:
             self.roused.wait_for(lambda: not self._is_watched)
         pool.leave(self)
-        name = f"{OWN_FOLDER}/result"
         try:
-            outcome = jobs.client._monitor.through_outage(
-                lambda _: b"".join(jobs.client.read_file(self.job, name))
-            )
+            outcome = jobs.take_outcome(self.job)
         except GpulaneError:
             what = f"job {self.job} brought back no result of its call"
             failure = jobs.failure(self.job, what, self._status)
@@ -352,11 +348,6 @@ class PoolWorker:
                 pool.fail_waiting(failure)
             return
         call.settle(outcome, self.job)
-        with suppress(GpulaneError), jobs.context() as context:
-            from gpulane.client.written import locate
-
-            disk, _ = locate(context, context.store.find(self.job), 0, name)
-            disk.shell(f"rm -rf {quote(disk.folder)}/work/0/{OWN_FOLDER}", lambda _: None)
 
     # Ending.
 

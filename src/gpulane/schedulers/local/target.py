@@ -33,6 +33,7 @@ from gpulane.targets.contract import Receipt, Request, Submission, Target
 
 if TYPE_CHECKING:
     from gpulane.transport.line import ScriptLine
+    from gpulane.transport.shell import Transport
 
 RUNTIMES = ("docker", "podman", "apptainer", "singularity")
 _LOG_LATENCY_S = 0.2
@@ -191,6 +192,11 @@ class LocalTarget(Target[LocalHandle, LocalRequest]):
             raise Refused(f"job {job.id} runs on {self.handle_of(job).host}", fix="Log in there.")
         there = f'cd "$0" || exit\n{script}'
         return to_program(["/bin/sh", "-c", there, self.folder_of(job)], terminal)
+
+    def common_folder(self) -> tuple[Transport, str]:
+        from gpulane.transport.shell import Transport
+
+        return Transport(), self.store.path
 
     def queue_pid(self) -> int | None:
         """The id of the queue's process, if it is running."""

@@ -56,6 +56,11 @@ class Spool:
         self._transport, self._state = transport, state
         self.path = path or (_DEFAULT if transport.is_remote else None)
 
+    @property
+    def root(self) -> str:
+        """The folder that holds the jobs' folders. It starts with / or ~."""
+        return _under("~", self.path) if self.path else self._state
+
     def place(self, submission: Submission) -> Place:
         """Find the job's folder, working folder and image there. Raises Refused."""
         run, job = submission.run, submission.run.job

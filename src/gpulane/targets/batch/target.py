@@ -416,6 +416,9 @@ class BatchTarget(Target[H, BatchRequest[H]]):
     def folder_of(self, job: StoredJob) -> str:
         return self.handle_of(job).folder
 
+    def common_folder(self) -> tuple[Transport, str] | None:
+        return (self.transport, self.spool.root) if self.carrier.nodes_see_folder else None
+
     def tidy(self, job: StoredJob) -> None:
         if job.has_ended and job.round in job.cancelled_tasks:
             self._cancel_all(self.handle_of(job))  # units that would only start to skip their tasks

@@ -201,6 +201,9 @@ class BoxTarget(Target[BoxHandle, BoxRequest]):
     def folder_of(self, job: StoredJob) -> str:
         return self.handle_of(job).folder
 
+    def common_folder(self) -> tuple[Transport, str]:
+        return self.transport, self.spool.root
+
     def discard(self, job: StoredJob) -> None:
         self.spool.remove(self.store.folder(job), self.handle_of(job))
 
