@@ -73,5 +73,5 @@ def test_hydra_finds_the_launcher_in_the_wheel(user, tmp_path, wheel):
     oldest = micromamba("python-3.10", "python=3.10") / "bin/python"
     run(oldest, "-m", "venv", "--without-pip", python.parents[1])
     run(*UV, "pip", "install", "--python", python, f"{wheel}[hydra]")
-    sweep(user, "x=2", python=python)
+    sweep(user, "x=2", python=python, config="  launcher: {on: local}")
     assert seen(user, 0)["width"] == 4

@@ -6,8 +6,9 @@ and the work is in modules whose names start with an underscore, which Hydra's s
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from hydra.core.config_store import ConfigStore
 from hydra.plugins.launcher import Launcher
@@ -26,11 +27,12 @@ _KEYS = (
 _GPU_KEYS = ("count", "model", "memory", "capability", "cuda", "share")
 
 
-class GpulaneLauncher(Launcher):
-    """Submits each batch of a sweep as one job, with a task for each run."""
+class GpulaneLauncher(OrderedDict[object, object], Launcher):
+    """Submits each batch of a sweep as one job, with a task for each run.
 
-    def __init__(self, **keys: Any) -> None:
-        """`keys` are read later from the config, with their interpolations resolved."""
+    Hydra passes its config as keywords, and YAML reads the key of `on: hpc` as True. OrderedDict
+    is here for its constructor, which unlike one written in Python takes such a keyword.
+    """
 
     def setup(
         self, *, hydra_context: HydraContext, task_function: TaskFunction, config: DictConfig
@@ -45,38 +47,13 @@ class GpulaneLauncher(Launcher):
         return launch(*self._app, job_overrides, initial_job_idx)
 
 
-class BareOn:
-    """A callback that mends `on: hpc`, whose key YAML reads as true.
-
-    Hydra could not pass that key to the launcher. An `on` from the command line wins.
-    """
-
-    def on_multirun_start(self, config: DictConfig, **_: Any) -> None:
-        from omegaconf import open_dict
-
-        launcher = config.hydra.launcher
-        if True in launcher:
-            with open_dict(launcher):
-                target = launcher.pop(True)
-            launcher.on = launcher.on or target
-
-    def _ignore(self, **_: Any) -> None:
-        pass
-
-    on_run_start = on_run_end = on_multirun_end = on_job_start = on_job_end = _ignore
-
-
 ConfigStore.instance().store(
     group="hydra/launcher",
     name="gpulane",
-    package="hydra",
     provider="gpulane",
     node={
-        "launcher": {
-            "_target_": f"{__name__}.GpulaneLauncher",
-            "gpus": dict.fromkeys(_GPU_KEYS),
-            **dict.fromkeys(_KEYS),
-        },
-        "callbacks": {"gpulane": {"_target_": f"{__name__}.BareOn"}},
+        "_target_": f"{__name__}.GpulaneLauncher",
+        "gpus": dict.fromkeys(_GPU_KEYS),
+        **dict.fromkeys(_KEYS),
     },
 )

@@ -25,7 +25,7 @@ from gpulane import BadInput
 from hydra_plugins.gpulane_launcher import _task
 
 _OF_AN_ENVIRONMENT = re.compile(r"/lib(64)?/python\d|/(site|dist)-packages(/|$)")
-_OF_THE_SWEEP = re.compile(r"[+~]*hydra[./](launcher|sweeper|mode|callbacks\.gpulane)\b")
+_OF_THE_SWEEP = re.compile(r"[+~]*hydra[./](launcher|sweeper|mode)\b")
 
 
 def write_archive(

@@ -76,9 +76,7 @@ class _HydraBatch:
 
     def __init__(self, client: gpulane.Client, master: DictConfig, runs: list[DictConfig]) -> None:
         self._client, self._master, self._runs = client, master, runs
-        given = cast(dict[str, Any], OmegaConf.to_container(master.hydra.launcher, resolve=True))
-        keys = {k: v for k, v in given.items() if v is not None and not k.startswith("_")}
-        self._layout = BatchLayout(client, {"name": master.hydra.job.name} | keys, master, runs)
+        self._layout = BatchLayout(client, _keys_of(master), master, runs)
         self._job = ""
         self._brought: set[int] = set()
         self._printer = _RunPrinter(runs[0].hydra.job.num)
@@ -241,6 +239,14 @@ class _RunPrinter:
             label = f"\033[2m[#{self._first + chunk.task}]\033[0m "
             text = "".join(label + line for line in text.splitlines(keepends=True))
         print(text, end="", file=stream, flush=True)
+
+
+def _keys_of(master: DictConfig) -> dict[str, Any]:
+    """The launcher's keys that have a value. A bare `on` in YAML has become True."""
+    given = cast(dict[object, Any], OmegaConf.to_container(master.hydra.launcher, resolve=True))
+    keys = {"name": master.hydra.job.name, "on": given.pop(True, None)}
+    keys |= {str(key): value for key, value in given.items() if value is not None}
+    return {key: value for key, value in keys.items() if not key.startswith("_")}
 
 
 def _value(run: DictConfig, result: dict[str, Any]) -> Any:

@@ -84,6 +84,7 @@ def _run(
 ) -> Any:
     """Give the run's return value or raise its error. Notes its folder in `result`."""
     from hydra.core.hydra_config import HydraConfig
+    from hydra.core.plugins import Plugins
     from hydra.core.singleton import Singleton
     from hydra.core.utils import JobStatus, run_job
     from omegaconf import open_dict
@@ -92,6 +93,7 @@ def _run(
     _stand_in_for_script(plan, function, names)
     if isinstance(function, tuple):
         function = getattr(importlib.import_module(function[0]), function[1]).__wrapped__
+    state["instances"][Plugins] = Plugins.instance()  # a later scan would store configs twice
     Singleton.set_state(state)
     config, sys.argv[1:] = pickle.loads(archive.read(f"runs/{task}"))
     with open_dict(config):
