@@ -143,6 +143,14 @@ def test_with_inputs_a_run_works_in_a_snapshot_and_writes_to_the_sweep_s_folder(
 
 
 @pytest.mark.long
+def test_a_node_with_other_versions_says_which(user):
+    user.write("old/omegaconf.py", "__version__ = '2.0.6'")
+    printed = sweep(user, "hydra.launcher.setup='export PYTHONPATH=old'", code=1)
+    assert re.search(r"started with Python 3.*hydra 1\.3.* has .*omegaconf 2\.0\.\n", printed)
+    assert "Traceback" not in printed
+
+
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -7,6 +7,7 @@ import copy
 import logging
 import os
 import pickle
+import re
 import shlex
 import shutil
 import sys
@@ -267,5 +268,6 @@ def _label(run: DictConfig) -> str:
 
 
 def _notice(message: str) -> None:
-    if not message.endswith("arrives as runs.pyz"):  # the archive, where that is outside workdir
+    """Log the client's notices, but for those on the launcher's own archive and patterns."""
+    if not re.search(r"arrives as runs\.pyz$|^warning: .*job \d+ .* matches '", message):
         log.warning(f"gpulane: {message}")
