@@ -101,3 +101,19 @@ def test_a_killed_launcher_or_queue_costs_no_other_task(user, gate):
     status = user.json("wait", job, code=3)
     assert status["counts"] == {"succeeded": 98, "failed": 1, "lost": 1}
     assert user.read("ran").split() == [str(number) for number in range(100)]
+
+
+@pytest.mark.long
+def test_killing_the_queue_amid_short_tasks_repeats_none_and_shares_no_card(user):
+    script = 'card=$GPULANE_GPU_UUIDS; mkdir "$card" && echo $GPULANE_TASK >>ran; rmdir "$card"'
+    user.write("ran", "")
+    job = user.submit("--array", "400", "-c", script)
+    for count in (50, 150, 250):
+        if not (queue := user.json("queue", "status")["pid"]):  # all have ended meanwhile
+            break
+        until(lambda count=count: len(user.read("ran").split()) >= count)
+        os.kill(queue, signal.SIGKILL)
+        until(lambda queue=queue: not is_alive(queue))
+        user.status(job)
+    user.gpulane("wait", job)
+    assert sorted(map(int, user.read("ran").split())) == list(range(400))

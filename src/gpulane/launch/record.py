@@ -49,6 +49,7 @@ from gpulane.launch.shell import part
 from gpulane.launch.use import USE_KEYS, NodeUse, give_use, take_note
 
 Note = tuple[int, int, str, str]  # one line: the task, the attempt, the key and the value
+_NOTE = re.compile(r"(?m)^([0-9]{1,18}) ([0-9]{1,18})(?: ([^ \n]*)(?: (.*))?)?\n")
 _OUT_OF_TIME = "it reached its time limit"
 
 
@@ -241,12 +242,8 @@ def out_of_time(resumed: int = 0) -> str:
 
 def notes(text: str) -> list[Note]:
     """Each whole, well-formed line of a record."""
-    found = []
-    for line in text.split("\n")[:-1]:
-        task, attempt, key, value, *_ = *line.split(" ", 3), "", "", ""
-        if _is_number(task) and _is_number(attempt):
-            found.append((int(task), int(attempt), key, value))
-    return found
+    found = _NOTE.findall(text)
+    return [(int(task), int(attempt), key, value) for task, attempt, key, value in found]
 
 
 def line_of(task: int, attempt: int, key: str, value: str) -> str:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 
 import msgspec
 from msgspec.structs import replace
 
 from gpulane.errors import GpulaneError, Unreachable
+from gpulane.gpu.card import Gpu
 from gpulane.gpu.match import describe_request
 from gpulane.job.reason import Reason, ReasonCode
 from gpulane.schedulers.local import placement
@@ -89,14 +90,15 @@ class Dispatcher:
                     running.cancel()
         self._settle_dependencies()
 
-    def collect(self) -> None:
-        """Finish the tasks whose launchers have reported their end, or have gone."""
+    def collect(self) -> list[Running]:
+        """Finish and give the tasks whose launchers have reported their end, or have gone."""
         ended = [
             (*self._children.pop(pid), code)
             for pid, code in self.lanes.ended()
             if pid in self._children
         ]
         has_leftovers = bool(ended) and self.lanes.have_left_orphans()
+        finished = []
         for job, running, code in ended:
             job.read_record()
             running.is_child, running.pid = False, None
@@ -104,6 +106,24 @@ class Dispatcher:
                 running.record.exit_code = code
             if not running.is_alive():
                 self._finish(job, running, has_leftovers)
+                finished.append(running)
+        return finished
+
+    def pass_on(self, finished: Sequence[Running]) -> bool:
+        """Give these tasks' cards straight to the next ones, if nothing else could want them.
+
+        This is what `dispatch` would do, for half the cost. False if that is needed all the same.
+        """
+        if len(self.jobs) != 1 or not finished or self.cards.contended or self.cards.unusable:
+            return False
+        [job] = self.jobs.values()
+        for running in finished:
+            cards = [card for card in job.need.cards if card.uuid in running.holding.uuids]
+            if len(cards) < job.need.count or job.is_paused or not job.may_start_another:
+                return False
+            if not self._start(job, cards):
+                return False
+        return not job.held_back
 
     def tick(self) -> None:
         """Check on what gives no signal: cards, the disk, and cancelled or adopted tasks."""
@@ -269,34 +289,40 @@ class Dispatcher:
     def _fill(self, job: QueuedJob, holdings: list[Holding]) -> bool:
         """Start the job's tasks while they fit. True if the next one lacks resources."""
         job.reason = None
-        while job.has_tasks_to_start and job.next_turn == job.turn and not job.is_at_its_limit:
+        while job.may_start_another:
             cards = placement.choose(job.need, self.host, holdings, self.cards)
             if cards is None:
                 return True
-            if self._room.is_full():  # its log and its files would be lost
-                text = f"it waits for room on the disk of {self.store.path}, which is full"
-                job.pause(Reason(ReasonCode.OTHER, text))
-                return False
-            uuids = placement.uuids_of(cards)
-            ignored = job.settings.ignored_programs
-            locks = self.cards.claim(uuids, simulated=job.stored.simulated, ignored=ignored)
-            if locks is None:  # some card is out of reach, and won't be chosen again
-                continue
-            try:
-                running = job.start(self.lanes, cards, locks)
-            except OSError as error:
-                self.cards.release(uuids)
-                text = f"its next task can't be started: {error}"
-                job.pause(Reason(ReasonCode.START_FAILED, text))
-                return False
-            assert running.pid
-            self._children[running.pid] = job, running
-            self._busy[job.key] = job
-            self.samplers.expect_task(running)
-            holdings.append(running.holding)
-            if uuids:
-                self.cards.wait_in_line(())
+            if running := self._start(job, cards):
+                holdings.append(running.holding)
+            elif job.is_paused:
+                break
         return False
+
+    def _start(self, job: QueuedJob, cards: Sequence[Gpu]) -> Running | None:
+        """Start the job's next task. On None the job is paused, or a card won't be chosen again."""
+        if self._room.is_full():  # its log and its files would be lost
+            text = f"it waits for room on the disk of {self.store.path}, which is full"
+            job.pause(Reason(ReasonCode.OTHER, text))
+            return None
+        uuids = placement.uuids_of(cards)
+        ignored = job.settings.ignored_programs
+        locks = self.cards.claim(uuids, simulated=job.stored.simulated, ignored=ignored)
+        if locks is None:
+            return None
+        try:
+            running = job.start(self.lanes, cards, locks)
+        except OSError as error:
+            self.cards.release(uuids)
+            job.pause(Reason(ReasonCode.START_FAILED, f"its next task can't be started: {error}"))
+            return None
+        assert running.pid
+        self._children[running.pid] = job, running
+        self._busy[job.key] = job
+        self.samplers.expect_task(running)
+        if uuids:
+            self.cards.wait_in_line(())
+        return running
 
     def _reserve(self, job: QueuedJob, holdings: list[Holding]) -> bool:
         """Keep from later jobs what this one needs, if only they or other queues hold it."""

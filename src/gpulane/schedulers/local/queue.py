@@ -10,12 +10,16 @@ import sys
 import time
 from contextlib import suppress
 
+import msgspec
+
 from gpulane.errors import StoreError
+from gpulane.launch.site import Run
 from gpulane.schedulers.local import processes
 from gpulane.schedulers.local.connection import TROUBLE, QueueFiles
 from gpulane.schedulers.local.dispatcher import Dispatcher
 from gpulane.store.database import VERSION
 from gpulane.store.jobs import Store
+from gpulane.store.stored import StoredJob
 
 IDLE_EXIT_S = 10.0
 _TICK_S = 1.0
@@ -75,7 +79,12 @@ class Queue:
         dispatcher, now = self.dispatcher, time.monotonic()
         if has_callers or dispatcher.jobs:
             self._worked = now
-        dispatcher.collect()
+        finished = dispatcher.collect()
+        is_due = now - self._saved >= _SAVE_DELAY_S
+        has_chores = has_callers or is_tick or is_due or now >= dispatcher.samplers.next_look
+        self._has_unsaved |= bool(finished)
+        if not has_chores and dispatcher.pass_on(finished):
+            return
         if is_tick:
             self._ticked = now
             dispatcher.tick()
@@ -89,7 +98,6 @@ class Queue:
         dispatcher.dispatch()
         has_ended = dispatcher.has_finished_a_job
         self._has_unsaved = True
-        is_due = now - self._saved >= _SAVE_DELAY_S
         if has_callers or has_ended or is_due or dispatcher.is_holding_back:
             self._saved = now
             self._save()
@@ -163,6 +171,9 @@ def main(state: str, lock: str, listener: str) -> None:
     processes.shed_mark()
     processes.adopt_orphans()
     store = Store(state)
+    # msgspec studies a type at its first use. Now the client is still loading, and nobody waits.
+    for kind in (StoredJob, Run):
+        msgspec.json.Decoder(kind)
     QueueFiles(state).note_version(VERSION)
     Queue(store, socket.socket(fileno=int(listener))).serve()
     # Clients take the socket's closing for the end of the process, so the two go together.

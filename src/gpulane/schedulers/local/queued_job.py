@@ -79,6 +79,7 @@ class QueuedJob:
         self.turn = self._first_turn = Turn(self.number, since, self.number)
         self.handle = msgspec.convert(stored.handle, LocalHandle)
         self.run = store.run(stored)
+        self._count = self.run.count
         self.folder = store.folder(stored)
         self.need = self._need()
         self.kind = (self.need, *self.handle.cards)  # the same for jobs that need the same
@@ -121,7 +122,7 @@ class QueuedJob:
     @property
     def _keeps_first_turn(self) -> bool:
         """Whether some task waits for its first attempt or for a retry."""
-        return bool(self._again) or self.handle.next_position < self.run.count
+        return bool(self._again) or self.handle.next_position < self._count
 
     @property
     def is_paused(self) -> bool:
@@ -131,6 +132,11 @@ class QueuedJob:
     def is_at_its_limit(self) -> bool:
         most = self.run.job.max_parallel
         return most is not None and sum(len(each.running) for each in (self, *self.others)) >= most
+
+    @property
+    def may_start_another(self) -> bool:
+        """Whether a task waits that has the job's present turn, and `max_parallel` allows it."""
+        return self.has_tasks_to_start and self.next_turn == self.turn and not self.is_at_its_limit
 
     @property
     def is_done(self) -> bool:
@@ -211,7 +217,7 @@ class QueuedJob:
 
     def _pass_cancelled(self) -> None:
         handle = self.handle
-        while self._cancelled and handle.next_position < self.run.count:
+        while self._cancelled and handle.next_position < self._count:
             if not self._is_cancelled(handle.next_position):
                 return
             handle.next_position += 1
@@ -283,7 +289,7 @@ class QueuedJob:
     def progress(self) -> Progress:
         """The news for the store, with a new horizon. Call `news_saved` once it is there."""
         lead = 0 if self.is_done else self.pace.lead()
-        self.handle.horizon = min(self.handle.next_position + lead, self.run.count) if lead else 0
+        self.handle.horizon = min(self.handle.next_position + lead, self._count) if lead else 0
         progress = Progress(
             id=self.stored.id,
             round=self.stored.round,
@@ -363,7 +369,7 @@ class QueuedJob:
         In a later round, those whose turn has yet to come have rows too.
         """
         position = self.handle.next_position
-        stop = self.run.start_at(position)[0] if position < self.run.count else self.stored.size
+        stop = self.run.start_at(position)[0] if position < self._count else self.stored.size
         found = [self._store.tasks_in(self.stored, state, within=range(stop)) for state in ACTIVE]
         now = self._store.get(self.stored.id) or self.stored  # a retry may just have taken one
         return {t.index: t for t in chain(*found) if now.round_of(t.index) == self.stored.round}
@@ -392,7 +398,7 @@ class QueuedJob:
         for task, attempt, key, value in self._new_notes():
             last = claimed.get(task)
             if key == "claim" and (claim := Claim.parse(value)):
-                is_new = self.handle.next_position <= claim.position < self.run.count
+                is_new = self.handle.next_position <= claim.position < self._count
                 if is_new or (task in saved and attempt >= saved[task].attempt):
                     if last and last.record.number < attempt:
                         last.record.is_superseded = True
