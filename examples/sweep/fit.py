@@ -19,7 +19,7 @@ def fit_with_torch(torch, rows, targets, rate):
     for _ in range(STEPS):
         errors = rows @ weights - targets
         weights -= rate * 2 * (errors @ rows) / len(rows)
-    return weights.tolist(), errors.square().mean().item()
+    return errors.square().mean().item()
 
 
 def fit_plainly(rows, targets, rate):
@@ -30,7 +30,7 @@ def fit_plainly(rows, targets, rate):
         ]
         for p in POWERS:
             weights[p] -= rate * 2 * sum(e * rows[i][p] for i, e in enumerate(errors)) / len(rows)
-    return weights, sum(error * error for error in errors) / len(rows)
+    return sum(error * error for error in errors) / len(rows)
 
 
 def torch_with_gpu():
@@ -47,14 +47,12 @@ def main(rate):
     rows = [[x**power for power in POWERS] for x in xs]
     targets = [math.sin(3 * x) + noise.gauss(0, 0.05) for x in xs]
     torch = torch_with_gpu()
-    weights, loss = (
-        fit_with_torch(torch, rows, targets, rate) if torch else fit_plainly(rows, targets, rate)
-    )
+    loss = fit_with_torch(torch, rows, targets, rate) if torch else fit_plainly(rows, targets, rate)
     device = torch.cuda.get_device_name() if torch else "the CPU"
     gpu = os.environ.get("CUDA_VISIBLE_DEVICES")
     print(f"lr {rate:<5} loss {loss:.4f}  holding GPU {gpu}, computed on {device}")
     with open("result.json", "w") as file:
-        json.dump({"lr": rate, "loss": loss, "weights": weights, "device": device}, file, indent=2)
+        json.dump({"lr": rate, "loss": loss, "device": device}, file, indent=2)
 
 
 if __name__ == "__main__":

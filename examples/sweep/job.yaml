@@ -1,4 +1,5 @@
 # From this folder: gpulane run job.yaml [--on TARGET]
+# Then, with the best rate first: gpulane results fit --sort loss
 version: 1
 name: fit
 command: [python3, fit.py, "{{lr}}"]

@@ -23,12 +23,13 @@ _HEAD_START_S = 0.25
 _LARGEST_FILE = 8 << 20
 _LARGEST_DIFF = 16 << 20
 _NAMES_KEPT = 200
+_STORING_FILTERS = ("lfs", "annex")  # these would put each changed file in the repository
 _SETTINGS = (
     *("core.fsmonitor=", "core.quotePath=false", "protocol.allow=never"),
-    # Git LFS would store each changed file in the repository.
-    *("filter.lfs.clean=", "filter.lfs.process=", "filter.lfs.required=false"),
+    *(f"filter.{name}.{key}=" for name in _STORING_FILTERS for key in ("clean", "process")),
+    *(f"filter.{name}.required=false" for name in _STORING_FILTERS),
 )
-_NOT_LFS = ":(exclude,attr:filter=lfs)"
+_COMPARED = ("--", ".", *(f":(exclude,attr:filter={name})" for name in _STORING_FILTERS))
 
 
 class Checkout(Struct, frozen=True, kw_only=True):
@@ -51,10 +52,10 @@ class Checkout(Struct, frozen=True, kw_only=True):
         if not self.commit and self.problem:
             return f"not known: {self.problem}"
         branch = f"on {self.branch}" if self.branch else "(detached)"
-        has_changes = self.changed or self.left_out
+        changes = ", perhaps with changes to large files" if self.left_out else ""
         return (
             f"{self.commit[:12] if self.commit else 'none yet'} {branch}"
-            + (", with uncommitted changes" if has_changes else "")
+            + (", with uncommitted changes" if self.changed else changes)
             + (f" ({self.problem})" if self.problem else "")
         )
 
@@ -81,8 +82,10 @@ class Recorder:
         self._thread = None
         if folder and (top := _top_above(folder)):
             self._checkout = Checkout(root=_text(top))
-            self._thread = threading.Thread(target=self._record, args=[folder], daemon=True)
-            self._thread.start()
+            thread = threading.Thread(target=self._record, args=[folder], daemon=True)
+            with suppress(RuntimeError):  # at the account's limit, or as Python exits
+                thread.start()
+                self._thread = thread
 
     def settle(self) -> None:
         """Give git a moment to finish, before the job can start and change the files."""
@@ -135,14 +138,14 @@ class Recorder:
         """Each changed file with its patch, or with None if it is too large. Submodules' too."""
         folder = os.path.join(top, prefix)
         compare = ("diff-index", "--ignore-submodules=all", "--no-renames", base)
-        names = self._git(folder, *compare, "--name-only", "-z", "--", ".", _NOT_LFS)
+        names = self._git(folder, *compare, "--name-only", "-z", *_COMPARED)
         large = [name for name in names.split("\0")[:-1] if _size(folder + name) > _LARGEST_FILE]
         yield from ((prefix + name, None) for name in large)
         if names:
             patch = self._git(
                 folder,
                 *(*compare, "-p", "--binary", "--no-color", "--no-ext-diff", "--no-textconv"),
-                *(f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}", "--", ".", _NOT_LFS),
+                *(f"--src-prefix=a/{prefix}", f"--dst-prefix=b/{prefix}", *_COMPARED),
                 *(f":(exclude,literal){name}" for name in large),
             )
             for part in f"\n{patch}".removesuffix("\n").split("\ndiff --git ")[1:]:

@@ -9,8 +9,10 @@ import time
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
-from itertools import islice, takewhile
+from itertools import islice
+from math import inf
 from shlex import join, quote
 
 from msgspec import Struct
@@ -18,7 +20,7 @@ from msgspec.structs import replace
 
 from gpulane.client.context import Context
 from gpulane.client.written import listings, runs_in_place
-from gpulane.errors import BadInput, GpulaneError, did_you_mean
+from gpulane.errors import BadInput, GpulaneError, StoreError, did_you_mean
 from gpulane.job.model import PLACEHOLDER, Job
 from gpulane.job.patterns import has_wildcard, matcher, plain
 from gpulane.job.task import Task
@@ -36,6 +38,7 @@ _STAT_LINE = re.compile(r"(\d+)\|(\d+)\|[^|]*?(\.\d+)?[^|.]*\|(.+)", re.DOTALL)
 _NOT_SEARCHED = (".?*", "gpulane-out", "node_modules", "site-packages")
 _SEARCH_DEPTH = 6
 _CHOICES_SHOWN = 8
+_NEIGHBOURS = 200  # the jobs before and after it that are looked at
 _TICK_S = 0.02  # files are dated by a coarser clock than tasks
 
 
@@ -47,9 +50,11 @@ class Candidate(Struct, frozen=True, kw_only=True):
     disk: Disk | None  # None is this machine
     folder: str  # on that disk
     name: str  # within that folder
+    inode: str = ""  # tells one file under several names
     is_output: bool = False
     is_earlier: bool = False  # an earlier attempt wrote it last
     is_outdated: bool = False  # it is a copy, and the task may have written more since
+    neighbour: str | None = None  # another job that ran in the same folder when it was written
 
 
 class Lack(Struct, frozen=True):
@@ -200,13 +205,14 @@ class Finder:
         chosen = [(index, file.path) for index, own in found.items() for file in own]
         kinds = {self._kind(index, path) for index, path in chosen}
         has_rivals = any(sum(not file.is_earlier for file in own) > 1 for own in found.values())
-        if has_rivals or len(kinds) > 1:
+        if has_rivals:
             raise self._unclear(self._templates(chosen))
         others = [(index, file.path) for rank, index, file in rated if rank != best]
-        if others := [other for other in others if self._kind(*other) not in kinds]:
+        others = [other for other in others if self._kind(*other) not in kinds]
+        if others or len(kinds) > 1:
+            advice = f". --from takes another, such as {_listed(self._templates(others))}"
             self._context.notify(
-                f"the metrics are from {self._templates(chosen)[0]}. "
-                f"--from takes another file, such as {_listed(self._templates(others))}"
+                f"the metrics are from {_listed(self._templates(chosen))}{advice if others else ''}"
             )
         # A value with a slash in it puts a task's file deeper than the others'.
         for _, index, file in sorted(rated, key=lambda each: each[0], reverse=True):
@@ -232,43 +238,55 @@ class Finder:
         pattern = self._pattern or self._obvious_in_place(workdir)
         if not pattern:
             return {}
-        filled = [_filled(self._job, task.index, pattern) for task in self._tasks]
-        starts = [re.split(r"[*?]", each)[0] for each in filled]
+        seekers: dict[str, list[int]] = defaultdict(list)  # the tasks, by their filled pattern
+        for task in self._tasks:
+            seekers[_filled(self._job, task.index, pattern)].append(task.index)
         roots, depth = set(), 0
-        for start, each in zip(starts, filled, strict=True):
-            root = start[: start.rfind("/") + 1] if has_wildcard(each) else each
+        for each in seekers:
+            root = each[: _start_of(each).rfind("/") + 1] if has_wildcard(each) else each
             roots.add(root.replace("\1", "*").replace("\2", "?"))
             depth = max(depth, each[len(root) :].count("/") + (root != each))
         limit = "" if "**" in pattern else f"-maxdepth {depth}"
         files = self._search(workdir, roots, f'-L "$@" {limit}')
-        paths = sorted(files, key=lambda path: path.translate(_NOT_WILD))
-        tamed = [path.translate(_NOT_WILD) for path in paths]
-        # Of out-1* and out-10*, the one that spells more of a name has it.
-        claims: dict[object, list[tuple[int, int, str]]] = defaultdict(list)
-        for task, start, each in zip(self._tasks, starts, filled, strict=True):
-            later = range(bisect_left(tamed, start), len(paths))
-            for at in takewhile(lambda at: tamed[at].startswith(start), later):  # noqa: B023
-                if _matcher(each)(paths[at]):
-                    claims[files[paths[at]][0]].append((len(start), task.index, paths[at]))
-        found = defaultdict(list)
-        for rivals in claims.values():
-            is_one_name = len({path for _, _, path in rivals}) == 1
-            longest = max(rivals)[0] if is_one_name else 0
-            owners = {index: path for length, index, path in rivals if length >= longest}
-            for index, path in owners.items():
-                task, file = self._tasks[index], files[path][1]
-                if len(owners) > 1:
-                    self._lacks[index] = Lack("shared", f"{len(owners):,} tasks share {path}")
+        found, neighbours = defaultdict(list), self._neighbours(pattern) if files else []
+        shared: dict[str, Lack] = {}
+        for owners in _claims(seekers, files):
+            count = sum(len(seekers[each]) for each in owners)
+            for each, file in owners.items():
+                task = self._tasks[seekers[each][0]]
+                if count > 1:
+                    shared[each] = Lack("shared", f"{count:,} tasks share {file.path}")
                 elif objection := self._objection(task, file.modified):
-                    self._lacks[index] = Lack("not_its_own", f"{path} {objection}")
+                    self._lacks[task.index] = Lack("not_its_own", f"{file.path} {objection}")
                 else:
                     is_earlier = _is_earlier(task, file.modified)
-                    found[index].append(replace(file, is_earlier=is_earlier))
-        if not found and any(lack.problem == "shared" for lack in self._lacks.values()):
+                    beside = (id for id, start, end in neighbours if start <= file.modified <= end)
+                    file = replace(file, is_earlier=is_earlier, neighbour=next(beside, None))
+                    found[task.index].append(file)
+        self._lacks |= {index: lack for each, lack in shared.items() for index in seekers[each]}
+        if not found and shared:
             self._context.notify(
                 "the tasks ran in one folder, so each needs a file name of its own, as in "
                 "--from 'runs/{{task}}/metrics.json'. With --output, each gets a folder"
             )
+        return found
+
+    def _neighbours(self, pattern: str) -> list[tuple[str, float, float]]:
+        """Other jobs of the same time and folder that may use the same names, with their times."""
+        store, stored, found = self._context.store, self._stored, []
+        near = range(int(stored.id) - _NEIGHBOURS, int(stored.id) + _NEIGHBOURS)
+        for other in store.matching(
+            state="", target=stored.target.name, name="", ids=near, limit=len(near)
+        ):
+            start, end = other.submitted, other.ended or inf
+            is_apart = start > (stored.ended or inf) or end < stored.submitted
+            if is_apart or other.id == stored.id or other.has_folders or other.state == "pending":
+                continue
+            with suppress(StoreError):
+                job = store.run(other).job
+                is_alike = "{{" not in pattern or job.command == self._job.command
+                if job.workdir == self._job.workdir and is_alike:
+                    found.append((other.id, start, end))
         return found
 
     def _objection(self, task: Task, modified: float) -> str | None:
@@ -293,9 +311,11 @@ class Finder:
         terms = rf"\( {skipped} \) -prune -o \( {named} \) -mmin -{minutes}"
         files = self._search(workdir, [""], f". -maxdepth {_SEARCH_DEPTH} {terms}")
         begun = list(islice(filter(_has_begun, self._tasks), 50))
+        timely = [f for f in files if any(not self._objection(t, f.modified) for t in begun)]
+        timely.sort(key=lambda file: (-_rating(file.path), file.modified))
         pairs = [
-            (task.index, path)
-            for path, (_, file) in islice(sorted(files.items(), key=_likeliest_first), 500)
+            (task.index, file.path)
+            for file in timely[:100]
             for task in begun
             if not self._objection(task, file.modified)
         ]
@@ -322,10 +342,8 @@ class Finder:
         used = rf"""["']?(\$\{{?{re.escape(variable)}|\{{\{{{re.escape(name)})\b"""
         return not (before and re.search(re.escape(before) + used, str(job.command)))
 
-    def _search(
-        self, workdir: str, roots: Iterable[str], terms: str
-    ) -> dict[str, tuple[object, Candidate]]:
-        """The files that `find` lists from these roots, by path, each with its identity."""
+    def _search(self, workdir: str, roots: Iterable[str], terms: str) -> list[Candidate]:
+        """The files that `find` lists from these roots."""
         finding = f"find {terms} -type f -exec stat -Lc '%i|%Y|%y|%n//' {{}} +"
         named = join(root if root.startswith("/") else f"./{root}" for root in roots)
         script = (
@@ -340,9 +358,9 @@ class Finder:
             self._context.notify(f"warning: {error.message}")
             lack = Lack("unreachable", "its files can't be reached")
             self._lacks |= {task.index: lack for task in self._tasks if _has_begun(task)}
-            return {}
+            return []
         folder, *lines = os.fsdecode(bytes(output)).split("//\n")
-        files: dict[str, tuple[object, Candidate]] = {}
+        files = {}
         for line in filter(None, map(_STAT_LINE.fullmatch, lines)):
             path, modified = plain(line[4]), float(line[2] + (line[3] or ""))
             file = Candidate(
@@ -351,9 +369,10 @@ class Finder:
                 disk=disk if disk.host else None,
                 folder=folder,
                 name=path,
+                inode=line[1],
             )
-            files[path] = (line[1], modified), file
-        return files
+            files[path] = file
+        return list(files.values())
 
     def _disk(self) -> Disk:
         """A way to where the job's paths mean what they meant to its tasks."""
@@ -392,6 +411,8 @@ class Finder:
             if is_rival or not covered[spelling] <= seen:
                 chosen.append(spelling)
                 seen |= covered[spelling]
+                if len(chosen) == 1:  # it has the files of tasks that the pairs leave out too
+                    seen |= {_filled(self._job, task.index, spelling) for task in self._tasks}
         return chosen
 
     def _unclear(self, templates: Sequence[str]) -> BadInput:
@@ -414,6 +435,28 @@ def _filled(job: Job, index: int, pattern: str, *, is_shown: bool = False) -> st
     values = {"task": str(index), **job.values(index)} if "{{" in pattern else {}
     table = {} if is_shown else _NOT_WILD
     return plain(PLACEHOLDER.sub(lambda at: values.get(at[1], at[0]).translate(table), pattern))
+
+
+def _start_of(filled: str) -> str:
+    """What comes before the first wildcard."""
+    return re.split(r"[*?]", filled)[0]
+
+
+def _claims(patterns: Iterable[str], files: list[Candidate]) -> Iterator[dict[str, Candidate]]:
+    """For each file, the filled patterns that it fits, each with the file under its own name."""
+    files = sorted(files, key=lambda file: file.path.translate(_NOT_WILD))
+    paths = [file.path.translate(_NOT_WILD) for file in files]
+    claims: dict[object, dict[str, Candidate]] = defaultdict(dict)
+    for pattern in patterns:
+        start = _start_of(pattern)
+        for file in files[bisect_left(paths, start) : bisect_left(paths, f"{start}\U0010ffff")]:
+            if _matcher(pattern)(file.path):
+                claims[file.inode, file.modified][pattern] = file
+    for rivals in claims.values():
+        # Of out-1* and out-10*, the one that spells more of a name has it.
+        is_one_name = len({file.path for file in rivals.values()}) == 1
+        longest = max(len(_start_of(each)) for each in rivals) if is_one_name else 0
+        yield {each: file for each, file in rivals.items() if len(_start_of(each)) >= longest}
 
 
 @lru_cache(maxsize=16)
@@ -440,10 +483,6 @@ def _rating(path: str) -> int:
     if _LIKELY.search(name):
         return 3 if _SURELY.fullmatch(name) else 2
     return 0 if _NEVER.search(name) else 1
-
-
-def _likeliest_first(item: tuple[str, object]) -> int:
-    return -_rating(item[0])
 
 
 def _has_begun(task: Task) -> bool:

@@ -25,6 +25,7 @@ _LONGEST_ROW = 64 << 20  # characters
 _MOST_METRICS = 10_000
 _WHOLE = re.compile(r"[-+]?(0|[1-9][0-9]{0,17})")
 _NUMBER = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|nan|inf(inity)?)", re.I)
+_HALF_A_NUMBER = re.compile(r"-|-?[0-9]+(\.|[.0-9]*e[-+]?)")
 _PRINTED = re.compile(r"(?:tensor|[aA]rray|np\.\w+)\(\[?([^,\])]+)\]?(,.*)?\)")
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+(e[-+]?[0-9]+)?", re.I)
 _NOT_MEASURED = frozenset(("", "NA", "N/A", "None", "null"))
@@ -204,7 +205,8 @@ def _read_table(lines: Iterator[str], rows: _Rows, is_finished: bool) -> None:
             table = chain([first], table)  # type: ignore[assignment]
         for cells in table:
             is_short = len(cells) < len(header.names)
-            if not is_whole and (is_short or (rows.last and not is_finished)):
+            is_partial = is_short or _HALF_A_NUMBER.fullmatch(cells[-1])
+            if not is_whole and (is_partial or (rows.last and not is_finished)):
                 rows.is_cut = True
             elif header.is_replaced_by(cells):
                 header = _header(cells)
@@ -217,8 +219,8 @@ def _read_table(lines: Iterator[str], rows: _Rows, is_finished: bool) -> None:
     except csv.Error as error:
         raise _Damage(f"is not valid CSV: {error}") from None
     rows.last = {name: _typed(str(cell), delimiter) for name, cell in rows.last.items()}
-    if len(header.names) == 1 and number_in(next(iter(rows.last.values()), 0)) is None:
-        raise _Damage("is not valid JSON, JSON Lines or CSV")
+    if rows.last and all(number_in(value) is None for value in rows.last.values()):
+        raise _Damage("is neither JSON nor a table with a number in it")
 
 
 def _layout(head: list[str]) -> tuple[str, int]:
@@ -228,7 +230,9 @@ def _layout(head: list[str]) -> tuple[str, int]:
         bare = re.sub(r'"[^"]*"', "", head[at])
         delimiter = "\t" if "\t" in bare else ";" if ";" in bare else ","
         cells = [cell.strip() for cell in bare.split(delimiter)]
-        is_title = len(cells) > 2 and not any(cells[1:]) and '"' not in head[at]
+        below = [cell.strip() for cell in "".join(head[at + 1 : at + 2]).split(delimiter)]
+        is_above_names = not all(cells) and all(below) and not _has_number(below)
+        is_title = (is_above_names or not any(cells[1:])) and '"' not in head[at]
         if len(cells) > 1 and not is_title and not bare.startswith("sep="):
             # NumPy writes the header as a comment.
             is_commented = at and head[at - 1][0] == "#" and _has_number(cells[:1])

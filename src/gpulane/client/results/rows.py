@@ -59,7 +59,7 @@ def results(context: Context, stored: StoredJob, pattern: str | None) -> list[Ta
     chosen = [(t, files[-1]) for t, files in zip(tasks, found, strict=True) if type(files) is list]
     readings = dict(_readings(context, chosen))
     return [
-        _row(task, dict(job.values(task.index)), files, readings.get(task.index))
+        _row(task, job.params(task.index), files, readings.get(task.index))
         for task, files in zip(tasks, found, strict=True)
     ]
 
@@ -123,6 +123,8 @@ def _row(
             remarks.append(f"{path} {reading.remark}")
         if files[-1].is_earlier:
             notes["earlier_attempt"] = f"{path} is from an earlier attempt"
+        if files[-1].neighbour:
+            remarks.append(f"job {files[-1].neighbour} may have written {path} too")
         if files[-1].is_outdated:
             notes["unreachable"] = f"{path} is as it was last fetched"
         if (rivals := sum(file.is_earlier == files[-1].is_earlier for file in files)) > 1:
