@@ -55,7 +55,7 @@ def main(home):
     finally:
         command("tsp", "-K", **own)()
     del medians["untimed"]
-    print_table(medians, targets={"gpulane": 2.0})
+    print_table(medians, targets={"gpulane": 1.2})
 
 
 if __name__ == "__main__":
