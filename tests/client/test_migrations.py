@@ -89,6 +89,21 @@ def assert_opens_whole(folder):
     assert query(folder, "PRAGMA user_version") == [(VERSION,)]
 
 
+def test_a_running_job_of_version_4_can_have_single_tasks_cancelled(tmp_path):
+    job = {"id": "1", "token": "f", "target": {"name": "a", "scheduler": "local"}, "size": 2}
+    body = json.dumps(job | {"submitted": 1, "is_accepted": True}).encode()
+    with closing(sqlite3.connect(tmp_path / "jobs.db")) as database, database:
+        for step in migrations._STEPS[:4]:
+            database.executescript(";\n".join(step))
+        database.executescript(f"PRAGMA application_id = {0x67706C6E}; PRAGMA user_version = 4")
+        database.execute("INSERT INTO jobs (id, state, body) VALUES (1, 'pending', ?)", [body])
+    with closing(Store(str(tmp_path))) as store:
+        assert store.amended() == []
+        with store.editing("1") as stored:
+            stored.cancelled_tasks[1] = [(1, 2)]
+        assert [each.has_cancelled(1) for each in store.amended()] == [True]
+
+
 def test_a_migration_that_fails_changes_nothing_and_is_tried_again(old, monkeypatch):
     before = dump(old)
     with monkeypatch.context() as patch:

@@ -1,9 +1,13 @@
 """Single tasks under the embedded queue, which also stands for the store's part on any target."""
 
+from contextlib import closing
+
 import pytest
 
 import gpulane
 from tests.harness import until
+
+pytestmark = pytest.mark.long
 
 # A task fails while its file `bad.N` exists, and else runs until `go.N` does.
 GATED = (
@@ -64,6 +68,17 @@ def test_a_cancelled_task_frees_its_place_and_can_be_retried_before_its_old_turn
     assert (done.state, done.counts) == ("cancelled", {"succeeded": 3, "cancelled": 2})
     assert user.read("starts").split() == ["0", "1", "3", "4"]
     assert "You cancelled tasks 0,2." in client.why(job).reasons
+
+
+def test_a_follower_of_the_logs_gets_each_attempt_once(client, user):
+    script = '[ $GPULANE_TASK = 1 ] && exec sleep 600; echo "try $GPULANE_ATTEMPT"; exit 1'
+    job = client.submit(command=script, array=2)
+    reach(client, job, "failed", "running")
+    with closing(client.logs(job, follow=True)) as chunks:
+        assert next(chunks).data == b"try 1\n"
+        client.retry(job, tasks=0)
+        assert next(chunks).data == b"try 2\n"
+    client.cancel(job)
 
 
 def test_a_retry_after_the_end_leaves_other_failures_and_all_results(client):

@@ -436,8 +436,8 @@ class Client:
         from gpulane.client import single_tasks
 
         with self._resources.context() as context:
-            store, stored = context.store, (_current if wait else _known)(context, job)
-            single_tasks.cancel(context, stored, tasks, settles=wait)
+            store, stored = context.store, _current(context, job)
+            single_tasks.cancel(context, stored, tasks)
         if wait:
             deadline = time.monotonic() + _CANCEL_PATIENCE_S
             single_tasks.await_ends(self._monitor, store, store.find(stored.id), tasks, deadline)

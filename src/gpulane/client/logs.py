@@ -43,7 +43,7 @@ class LogCursor:
         self._unread: dict[int, Task] = {}
         self._unread_lock = threading.Lock()
         # The state of reading.
-        self._attempts: dict[int, int] = {}  # of unfinished tasks: the first that may have more
+        self._attempts: dict[int, int] = {}  # of tasks yet to succeed: the first that may have more
         self._offsets: dict[str, int] = {}  # by path
 
     def read_all(self, context: Context, job: StoredJob) -> Iterator[LogChunk]:
@@ -87,6 +87,8 @@ class LogCursor:
                 yield from self._read_file(task.index, attempt, stream, node, is_final)
         if not task.has_ended:
             self._attempts[task.index] = task.attempt
+        elif task.state != "succeeded":  # it may be retried while the job runs
+            self._attempts[task.index] = task.attempt + 1
 
     def _read_file(
         self, task: int, attempt: int, stream: Stream, node: int | None, is_final: bool

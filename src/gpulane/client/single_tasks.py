@@ -23,8 +23,8 @@ def named(store: Store, job: StoredJob, tasks: Spans) -> Iterator[Task]:
     return (task for first, end in tasks for task in store.tasks(job, first, end))
 
 
-def cancel(context: Context, job: StoredJob, tasks: Spans, *, settles: bool) -> None:
-    """Have the target end these tasks. With `settles`, those that wait are stored as cancelled."""
+def cancel(context: Context, job: StoredJob, tasks: Spans) -> None:
+    """Have the target end these tasks, and store as cancelled those that will never start."""
     if job.size == 1 or job.is_cancelled:
         request_cancel(context, job)
         return
@@ -33,7 +33,7 @@ def cancel(context: Context, job: StoredJob, tasks: Spans, *, settles: bool) -> 
     for round, own in job.by_round(active):
         if _request(context, round, own):
             never_starting.append((round, own))
-    if settles and never_starting:
+    if never_starting:
         poll_or_raise(context, [context.store.find(job.id)])
         for round, own in never_starting:
             _end_pending(context.store, round, own)

@@ -308,7 +308,7 @@ def _next_round(
         raise Refused(f"job {stored.id} has succeeded, so there is nothing to retry")
     # The last round that had them all, so that flags for some tasks don't reach others.
     runs = (store.run(replace(stored, round=round)) for round in range(stored.round, 0, -1))
-    earlier = next(run for run in runs if all(run.unit_of(task) is not None for task, _ in again))
+    earlier = next(run for run in runs if run.round == 1 or run.again.has_tasks_of(again))
     if earlier.interactive:
         raise Refused(f"job {stored.id} was a shell", fix="Start another with 'gpulane shell'.")
     known = Description(job=Job(after=tuple(other for other in stored.after if store.get(other))))

@@ -35,6 +35,10 @@ class Starts:
     def __iter__(self) -> Iterator[tuple[int, int]]:
         return zip(self._tasks, self._attempts, strict=True)
 
+    def has_tasks_of(self, other: Starts) -> bool:
+        ahead = iter(self._tasks)  # both are in order
+        return all(task in ahead for task in other._tasks)
+
     def encoded(self) -> list[tuple[int, ...]]:
         """The spans, for JSON."""
         return [tuple(span) for span in spans_of(self)]

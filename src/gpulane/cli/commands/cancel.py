@@ -29,7 +29,7 @@ def run(arguments: argparse.Namespace) -> None:
         else:
             say(f"job {job.id} had ended already, as {job.state}")
     if arguments.json:
-        reports = [without_tasks(job) for job in jobs]
+        reports = [job if arguments.task else without_tasks(job) for job in jobs]
         print_json(reports if len(reports) > 1 else reports[0])
 
 
