@@ -378,10 +378,12 @@ class Finder:
         """A way to where the job's paths mean what they meant to its tasks."""
         target = self._context.target(self._stored.target)
         tasks = sorted(filter(_has_begun, self._tasks), key=lambda task: task.state != "running")
-        if not target.shares_files:
-            for disk, _ in target.disks(self._stored, tasks[:1]):
+        if not target.is_elsewhere:
+            return Disk.here("/")
+        for disk, _ in target.disks(self._stored, tasks[:1]):
+            if disk.host:
                 return disk
-        return Disk.here("/")
+        raise GpulaneError(f"folders on {target.entry.name} can be read only while a task runs")
 
     # Advice.
 
