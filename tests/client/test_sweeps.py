@@ -55,6 +55,7 @@ def test_many_whole_numbers_are_computed_and_not_listed(client):
 
 def test_a_native_script_keeps_its_braces_and_a_flag_beside_it_expands(client, user):
     user.write("job.sbatch", "#!/bin/bash\n#SBATCH -J x\necho '{{lr}} {{task}}' $lr $RUN\n")
+    assert "a job file replaces" in gpulane.convert("job.sbatch", "gpulane").warnings[-1]
     keys = {"file": "job.sbatch", "sweep": {"lr": 1}, "env": {"RUN": "r{{lr}}"}}
     assert outputs_of(client, **keys) == ["{{lr}} {{task}} 1 r1"]
     assert any(

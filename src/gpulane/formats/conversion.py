@@ -14,6 +14,7 @@ from gpulane.formats.plain_values import with_plain_values
 from gpulane.formats.writer import Writing
 from gpulane.job.description import Description, checked
 from gpulane.job.directives import Streams
+from gpulane.job.placeholders import left_as_text
 from gpulane.job.write import job_file_text
 
 
@@ -57,6 +58,8 @@ def convert(
 
 def _write_job_file(writing: Writing) -> str:
     job = writing.job
+    for key, name in left_as_text(job):
+        writing.warn(key, f"has {{{{{name}}}}}, which a job file replaces by the task's value")
     if job.nodes > 1 and not job.spread:  # a job file has no key for that
         writing.warn("nodes", "each run the command: the script goes on only on the first")
         guard = '[ "$GPULANE_NODE_RANK" = 0 ] || exit 0'

@@ -86,6 +86,12 @@ def with_placeholders(described: Description) -> Description:
     return described.warn(*warnings)
 
 
+def left_as_text(job: Job) -> list[tuple[str, str]]:
+    """The keys and names of the placeholders that came from a scheduler's own file, and stay."""
+    texts = ((key, text) for key, text in _texts(job) if key not in job.expands and "{{" in text)
+    return list(dict.fromkeys((key, name) for key, text in texts for name in known_in(text, job)))
+
+
 def _texts(job: Job) -> Iterator[tuple[str, str]]:
     """The job's shell text and the values of `env`, each with its key as `Job.expands` has it."""
     yield "setup", job.setup or ""
