@@ -124,6 +124,10 @@ def test_a_submit_files_items_are_its_tasks_values(client, user):
     user.write("job.sub", "executable = /bin/echo\narguments = $(lr)\nqueue lr in (0.1 0.2)\n")
     tasks = client.wait(client.submit("job.sub")).tasks
     assert [task.params for task in tasks] == [{"lr": "0.1"}, {"lr": "0.2"}]
+    items = "queue n, note from (\n1, a b\n2, c\n)\n"
+    user.write("job.sub", f"executable = /bin/echo\narguments = $INT(n,%03d) $(note)\n{items}")
+    tasks = client.wait(client.submit("job.sub")).tasks
+    assert [task.params for task in tasks] == [{"n": "1", "note": "a b"}, {"n": "2", "note": "c"}]
 
 
 def test_values_are_spelt_on_one_harmless_line():

@@ -128,6 +128,7 @@ def test_a_submit_file_gets_flat_inputs_and_returns_only_new_files(user):
     assert printed == ["0|1 m|000\n", "1|2 m|001\n", "2|4 m|002\n"]
     user.gpulane("fetch", job)
     folder = user.folder / "gpulane-out" / job / "2"
+    (folder / "gpulane-params.json").unlink()
     assert {path.name: path.read_text() for path in folder.rglob("*") if path.is_file()} == {
         "err": "",
         "made": "4 rows\n",

@@ -187,7 +187,7 @@ def _commands(value: Value) -> Fields:
 
 def _tasks(**source: object) -> Fields:
     """Set one source of tasks and clear the others, so that a flag replaces a file's."""
-    return {"array": None, "sweep": {}, "rows": (), "commands": ()} | source
+    return {"array": None, "sweep": {}, "rows": (), "commands": (), "own_values": {}} | source
 
 
 def _sweep(value: Value) -> Fields:

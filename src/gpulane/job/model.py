@@ -114,6 +114,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Set by `checked`: the keys whose text has placeholders to fill in. env.NAME is a variable.
     expands: tuple[str, ...] = ()
     # No key sets these. Readers of native files do.
+    # Each task's value of the file's own variables, where the sweep has what follows from them.
+    own_values: dict[str, tuple[str, ...]] = {}
     spread: bool = True  # the command runs on every node, not on the first alone
     hand_over: bool = True  # off, a task sees the GPUs just as the scheduler left them
     moves_inputs: bool = False  # its setup moves inputs, which doesn't make them the task's own
@@ -170,6 +172,8 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     def params(self, task: int) -> dict[str, str]:
         """What sets one task apart: the sweep's values, or its line of `commands`."""
+        if self.own_values:
+            return {name: values[task] for name, values in self.own_values.items()}
         return {"command": self.commands[task]} if self.commands else dict(self.values(task))
 
     def values(self, task: int) -> Mapping[str, str]:

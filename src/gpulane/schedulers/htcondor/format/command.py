@@ -86,7 +86,7 @@ class CommandReader:
         reading.note(streams=Streams(stdin or None, stdout or None, stderr or None))
         has_folder_each = bool(template.holes(folder))
         inputs, outputs = ([], []) if has_folder_each else (self._inputs(source), self._outputs())
-        reading.set_columns(tasks.columns, tasks.count, tasks.where)
+        tasks.make_tasks(reading)
         reading.set_environment(environment)
         self._set_command(program, words, shell_words)
         self._read_checkpoints()

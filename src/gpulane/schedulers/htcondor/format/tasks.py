@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Mapping
 
+from msgspec.structs import replace
+
 from gpulane.formats import template
 from gpulane.formats.reader import Reading
 from gpulane.job.keys import is_settable
@@ -37,6 +39,18 @@ class Tasks:
             self.macros |= queue.macros
             self.macros |= {name: Macro(name, "", queue.where) for name in queue.names}
         self.item_names = {name for queue in self._queues for name in queue.names}
+
+    def make_tasks(self, reading: Reading) -> None:
+        """Give the reading its tasks. They are known by their items, where those tell them apart."""
+        reading.set_columns(self.columns, self.count, self.where)
+        names = list(dict.fromkeys(name for queue in self._queues for name in queue.names))
+        if names and self.columns and self.columns.keys() != set(names):
+            if any(queue.repeat > 1 for queue in self._queues):
+                names.append("step")
+            rows = [tuple(live.get(name, "") for name in names) for _, live in self._jobs()]
+            if len(set(rows)) == len(rows):
+                values = dict(zip(names, zip(*rows, strict=True), strict=True))
+                reading.job = replace(reading.job, own_values=values)
 
     def distinct(self, key: str) -> list[str]:
         """The different values that the jobs have for a command, in order."""

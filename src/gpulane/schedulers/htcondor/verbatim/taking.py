@@ -97,7 +97,7 @@ def taken(described: Description, *, is_gated: bool) -> Description | None:
     except BadInput:  # beyond the limits on expansion
         return None
     reading = Reading(file, "htcondor")
-    reading.set_columns(tasks.columns, tasks.count, tasks.where)
+    tasks.make_tasks(reading)
     is_moved = any(map(templates.get, FOLDER_COMMANDS))
     own = replace(
         reading.job,
