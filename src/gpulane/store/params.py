@@ -1,6 +1,6 @@
 """Read each task's values, without holding those of a million tasks in memory.
 
-A job with very many rows or commands has them once more in its folder, as a line of JSON each.
+A job with very many rows, commands or values has them once more in its folder, as a line of JSON each.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _LINE = msgspec.json.Decoder(dict[str, str])
 
 def save_params(folder: JobFolder, job: Job) -> None:
     """Write the file, if the job needs one."""
-    if len(job.rows or job.commands) > _MOST_WITHOUT_FILE:
+    if max(map(len, (job.rows, job.commands, *job.sweep.values()))) > _MOST_WITHOUT_FILE:
         with replacing(folder.file(_FILE)) as file:
             file.writelines(msgspec.json.encode(job.params(n)) + b"\n" for n in range(job.tasks))
 

@@ -41,7 +41,7 @@ class Tasks:
         self.item_names = {name for queue in self._queues for name in queue.names}
 
     def make_tasks(self, reading: Reading) -> None:
-        """Give the reading its tasks. They are known by their items, where those tell them apart."""
+        """Give the reading its tasks, which are known by their items if those tell them apart."""
         reading.set_columns(self.columns, self.count, self.where)
         names = list(dict.fromkeys(name for queue in self._queues for name in queue.names))
         if names and self.columns and self.columns.keys() != set(names):
