@@ -53,6 +53,7 @@ def test_many_whole_numbers_are_computed_and_not_listed(client):
     assert subprocess.check_output(["sh", "-c", script]) == b"-51\n"
 
 
+@pytest.mark.long
 def test_a_native_script_keeps_its_braces_and_a_flag_beside_it_expands(client, user):
     user.write("job.sbatch", "#!/bin/bash\n#SBATCH -J x\necho '{{lr}} {{task}}' $lr $RUN\n")
     assert "a job file replaces" in gpulane.convert("job.sbatch", "gpulane").warnings[-1]
@@ -63,6 +64,7 @@ def test_a_native_script_keeps_its_braces_and_a_flag_beside_it_expands(client, u
     )
 
 
+@pytest.mark.long
 def test_a_targets_default_expands_for_a_native_script_too(client, user):
     user.write("job.sbatch", "#!/bin/bash\n#SBATCH -J x\necho $RUN\n")
     client.add_target("mine", "local", defaults={"env": {"RUN": "r{{task}}"}})
@@ -107,6 +109,7 @@ def test_each_tasks_values_are_in_its_status_and_beside_its_outputs(client, user
     assert outputs_of(client, **after) == [f"gpulane-out/{job}/0/out"]
 
 
+@pytest.mark.long
 def test_many_commands_are_read_from_their_own_file(client, user, monkeypatch):
     monkeypatch.setattr(params, "_MOST_WITHOUT_FILE", 2)
     monkeypatch.setattr(params, "_PAGE", 2)
@@ -120,6 +123,7 @@ def test_many_commands_are_read_from_their_own_file(client, user, monkeypatch):
     assert [task.params for task in client.status(job).tasks] == [{}] * 5
 
 
+@pytest.mark.long
 def test_a_submit_files_items_are_its_tasks_values(client, user):
     user.write("job.sub", "executable = /bin/echo\narguments = $(lr)\nqueue lr in (0.1 0.2)\n")
     tasks = client.wait(client.submit("job.sub")).tasks
