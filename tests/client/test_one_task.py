@@ -11,7 +11,7 @@ pytestmark = pytest.mark.long
 
 # A task fails while its file `bad.N` exists, and else runs until `go.N` does.
 GATED = (
-    'echo "$GPULANE_TASK" >>starts; echo "$GPULANE_GPU_UUIDS"; [ ! -e "bad.$GPULANE_TASK" ] || exit 3'
+    'echo "$GPULANE_TASK" >>starts; [ ! -e "bad.$GPULANE_TASK" ] || exit 3'
     '; until [ -e "go.$GPULANE_TASK" ]; do sleep 0.02; done'
 )
 

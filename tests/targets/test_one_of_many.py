@@ -94,3 +94,11 @@ def test_a_submit_file_that_went_as_it_is_loses_one_job(user):
     assert task["counts"]["cancelled"] == 1
     first, second, *_ = user.status(job)["tasks"]
     assert (first["state"], second["reason_code"]) == ("running", "cancelled")
+
+
+@pytest.mark.pool("htcondor")
+def test_a_task_whose_job_htcondor_has_yet_to_make_is_skipped(user):
+    script = "[ $GPULANE_TASK = 2 ] || sleep 600"
+    job = user.submit("--array", "3", "--max-parallel", "1", "-c", script)
+    user.gpulane("cancel", job, "--task", "0-1")
+    assert ends(user, job, 130) == ["cancelled", "cancelled", "succeeded"]

@@ -21,7 +21,7 @@ spec:
       containers:
         - name: main
           image: %s
-          command: [sh, -c, 'echo "index $JOB_COMPLETION_INDEX"; [ $JOB_COMPLETION_INDEX = 2 ] || sleep 600']
+          command: [sh, -c, 'i=$JOB_COMPLETION_INDEX; echo "index $i"; [ $i = 2 ] || sleep 600']
 """
 
 

@@ -24,9 +24,8 @@ def run(arguments: argparse.Namespace) -> None:
     job = client_for(arguments).retry(
         arguments.job, tasks=arguments.task, force=arguments.force, **job_keys(arguments)
     )
-    say(
-        f"job {job.id} {'has tasks' if arguments.task else 'is'} queued again on {place_of(job)} (tasks: {tally(job)})"
-    )
+    verb = "has tasks" if arguments.task else "is"
+    say(f"job {job.id} {verb} queued again on {place_of(job)} (tasks: {tally(job)})")
     if arguments.json:
         print_json(without_tasks(job))
     else:
