@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures as futures
 import ctypes
+import importlib.util
 import os
 import signal
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import gpulane
-from gpulane.client.executor import pool
+from gpulane.client.executor import jobs, pool
 from tests.harness import is_alive, until
 
 
@@ -59,6 +60,7 @@ def job_of(executor):
 
 
 def test_each_worker_has_its_own_gpu_and_no_call_waits_behind_a_long_one(client, gate):
+    folders = {*Path(client.shared_folder()).glob("executors/*")}
     with gpulane.Executor() as executor:
         assert isinstance(executor, futures.Executor) and executor.max_workers == 2
         long = executor.submit(gate)
@@ -68,7 +70,7 @@ def test_each_worker_has_its_own_gpu_and_no_call_waits_behind_a_long_one(client,
         gate.open()
         assert {gpu, long.result()} == {"0", "1"}
     assert [(job.name, job.state) for job in client.jobs()[-2:]] == [("executor", "succeeded")] * 2
-    assert not os.listdir(Path(client.shared_folder(), "executors"))
+    assert {*Path(client.shared_folder()).glob("executors/*")} == folders
     with pytest.raises(RuntimeError, match="after shutdown"):
         executor.submit(int)
 
@@ -207,6 +209,7 @@ def test_a_crash_fails_one_call_and_takes_its_processes_along(one, tmp_path, dea
     until(lambda: not is_alive(pid))
 
 
+@pytest.mark.long
 def test_a_worker_that_is_killed_or_cancelled_is_replaced(client, one, gate):
     job, child = job_of(one), one.submit(os.getpid).result()
     killed = one.submit(lambda: os.kill(os.getppid(), signal.SIGKILL) or time.sleep(600))
@@ -218,7 +221,7 @@ def test_a_worker_that_is_killed_or_cancelled_is_replaced(client, one, gate):
     cancelled = one.submit(lambda: print("begun") or gate())
     until(lambda: any(b"begun" in chunk.data for chunk in client.logs(job)))
     client.cancel(job)
-    assert "the job is cancelled" in str(cancelled.exception()) and job_of(one) != job
+    assert "the job was cancelled" in str(cancelled.exception()) and job_of(one) != job
 
 
 def test_a_new_process_after_so_many_calls_and_a_new_worker_after_a_rest(client, tmp_path):
@@ -237,6 +240,7 @@ def test_a_queued_worker_holds_up_nothing_and_leaves_no_job(client, gate):
     until(lambda: running.running() and len(client.find_jobs(start=holder, reverse=True)) == 3)
     executor.shutdown(wait=False, cancel_futures=True)
     assert waiting.cancelled()
+    until(lambda: len(client.find_jobs(start=holder, reverse=True)) == 2)
     gate.open()
     executor.shutdown()
     client.cancel(holder)
@@ -253,6 +257,34 @@ def test_the_time_limit_is_each_call_s(client):
         assert job_of(executor) == job
 
 
+def test_a_site_that_takes_only_one_job_still_runs_all_calls(client, monkeypatch):
+    holder, asked = client.submit(command="sleep 600", gpus=2), []
+
+    def submit(*arguments, real=jobs.WorkerJobs.submit):
+        asked.append(arguments)
+        if asked[1:]:
+            raise gpulane.Refused("too many jobs")
+        return real(*arguments)
+
+    monkeypatch.setattr(jobs.WorkerJobs, "submit", submit)
+    with gpulane.Executor(max_workers=4) as executor:
+        executor._pool.submitting.acquire()
+        values = executor.map(abs, range(9))
+        executor._pool.submitting.release()
+        until(lambda: len(asked) == 4)
+        client.cancel(holder)
+        assert list(values) == [*range(9)]
+
+
+def test_a_module_that_was_loaded_from_a_path_travels_whole(one, tmp_path, monkeypatch):
+    (tmp_path / "settings.py").write_text("class Rate: value = 3\ndef rate(): return Rate()")
+    spec = importlib.util.spec_from_file_location("loaded_settings", tmp_path / "settings.py")
+    monkeypatch.setitem(sys.modules, spec.name, module := importlib.util.module_from_spec(spec))
+    spec.loader.exec_module(module)
+    assert type(one.submit(module.rate).result()) is module.Rate
+
+
+@pytest.mark.long
 def test_inputs_outputs_and_setup(client):
     Path("corpus.txt").write_text("text")
     keys = {"inputs": ["corpus.txt"], "outputs": ["model"], "setup": "export MODE=fast"}
@@ -280,6 +312,7 @@ def test_bad_arguments_fail_at_once(client, keys, error, said):
         gpulane.Executor(**keys)
 
 
+@pytest.mark.long
 def test_workers_that_cannot_start_fail_the_calls(client, tmp_path):
     other = tmp_path / "python3"
     other.write_text(

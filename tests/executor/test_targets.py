@@ -44,6 +44,7 @@ def over_ssh(user):
     user.env["GPULANE_TARGET"] = "hpc"
 
 
+@pytest.mark.long
 def test_calls_errors_and_crashes(site, program):  # noqa: F811
     if site.env["GPULANE_TARGET"] in ("hpc", "box", "kubernetes"):
         make_a_mac(site)

@@ -38,6 +38,13 @@ OTHER_PYTHON, NO_PYTHON = 86, 127  # the exit codes of far/boot.py and python.sh
 _VERSION = "{}.{}".format(*sys.version_info)
 _MOST_ON_A_CLUSTER = 8
 _TAIL_BYTES, _TAIL_LINES = 4000, 15
+_ENDS = {
+    "pending": "the scheduler has put the job back in its queue",
+    "running": "the job was stopped",
+    "succeeded": "the job has ended",
+    "cancelled": "the job was cancelled",
+    "lost": "the job is lost",
+}
 _UNFIT = {
     **dict.fromkeys(("command", "commands", "args"), "its workers run the functions you submit"),
     **dict.fromkeys(("array", "sweep", "pack"), "use its map() for many calls"),
@@ -66,7 +73,7 @@ class WorkerJobs:
         self._force, self._environment = force, dict(os.environ)
         if self._environment.get("GPULANE_HOME"):  # it may be relative
             self._environment["GPULANE_HOME"] = self.client._resources.home.state
-        self.token = os.urandom(8).hex()
+        self._token = os.urandom(8).hex()
         self.orders: dict[str, Any] = {}
         self._active: set[str] = set()
         self._guard: subprocess.Popen[bytes] | None = None
@@ -132,7 +139,8 @@ class WorkerJobs:
             if job.gpus.count:
                 each = job.gpus.share and job.gpus.memory_mib
                 shares = sum((card.memory_mib or 0) // each if each else 1 for card in cards)
-                room = [shares // job.gpus.count, *(room if job.cpus and host.cpus else ())]
+                is_bound_by_cpus = host.cpus and (job.cpus or shares > len(cards))
+                room = [shares // job.gpus.count, *(room if is_bound_by_cpus else ())]
             if job.memory_mib and host.memory_mib:
                 room.append(host.memory_mib // job.memory_mib)
             count += min(room)
@@ -171,7 +179,7 @@ class WorkerJobs:
     def own_folder(self, way: WorkerWay) -> str:
         """A shell word for the folder of a worker that shares none with the others."""
         if way == "own" and self._is_in_theirs:
-            return f'"/tmp/{OWN_FOLDER}-{self.token}-$GPULANE_JOB"'
+            return f'"/tmp/{OWN_FOLDER}-{self._token}-$GPULANE_JOB"'
         start = "${_gpulane_start:-$PWD}" if self.job.setup else "$PWD"
         return f'"{start}/{OWN_FOLDER}"'
 
@@ -259,8 +267,12 @@ class WorkerJobs:
         elif status:
             code = f"exit code {status.exit_code}" if status.exit_code else None
             reason = next((task.reason for task in status.tasks if task.reason), status.reason)
-            state = status.state if status.has_ended else "queued again"
-            what += ": " + ", ".join(filter(None, [f"the job is {state}", code, reason]))
+            said = [
+                _ENDS.get(status.state, "the job has failed"),
+                code,
+                status.has_ended and reason,
+            ]
+            what += ": " + ", ".join(each for each in said if each)
         ending = "".join(f"\n    {line}" for line in tail.splitlines())
         error = WorkerFailed(what + (f"\n  Its log ends:{ending}" if ending else ""), fix=fix)
         error.job = id

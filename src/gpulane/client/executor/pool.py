@@ -52,6 +52,7 @@ class WorkerPool:
         self.silent_since: float | None = None  # when the target stopped answering submissions
         self._held_bytes = 0
         self._shelf: TemporaryDirectory[str] | None = None
+        self._ending = 0  # workers that are still closing the hub
         self._is_finishing = False
 
     # For the Executor.
@@ -107,7 +108,7 @@ class WorkerPool:
         jobs = self.jobs
         if not self.hub and jobs.way in ("socket", "shared"):
             assert jobs.common
-            transport, path = jobs.common[0], f"{jobs.common[1]}/executors/{jobs.token}"
+            transport, path = jobs.common[0], f"{jobs.common[1]}/executors/{os.urandom(8).hex()}"
             if jobs.way == "socket":
                 self.hub = SocketHub(path, jobs.kit, self.deliver)
                 return path
@@ -131,8 +132,8 @@ class WorkerPool:
             worker.hear(letter, link)
         elif link:
             link.close()
-        elif isinstance(self.hub, RelayLink):  # its submission seemed to fail
-            self.hub.send(Letter(END, letter.worker, letter.number + 1))
+        elif isinstance(hub := self.hub, RelayLink):  # its submission seemed to fail
+            hub.send(Letter(END, letter.worker, letter.number + 1))
 
     def has_begun(self, worker: PoolWorker) -> None:
         with self.lock:
@@ -210,6 +211,13 @@ class WorkerPool:
     def has_ended(self, worker: PoolWorker) -> None:
         with self.lock:
             del self._workers[worker.slot]
+            unused = self.hub if isinstance(self.hub, RelayLink) and not self._workers else None
+            self.hub = None if unused else self.hub
+            self._ending += 1
+        if unused:  # so that an Executor at rest keeps nothing running on a login host
+            unused.close()
+        with self.lock:
+            self._ending -= 1
         self._finish_if_done()
 
     def _staff(self) -> None:
@@ -223,7 +231,11 @@ class WorkerPool:
             and (is_trusted or not (self._starting or self._serving))
         ):
             worker = PoolWorker(self, next(self._slots))
-            worker.thread.start()
+            try:
+                worker.thread.start()
+            except RuntimeError as error:  # Python 3.12.0 to 3.12.2, as the program ends
+                self.jobs.notify(f"warning: no further worker can start: {error}")
+                return
             self._workers[worker.slot] = worker
             self._starting.add(worker)
 
@@ -266,7 +278,7 @@ class WorkerPool:
 
     def _finish_if_done(self) -> None:
         with self.lock:
-            if not self.is_closing or self._workers or self._is_finishing:
+            if not self.is_closing or self._workers or self._ending or self._is_finishing:
                 return
             self._is_finishing = True
         try:

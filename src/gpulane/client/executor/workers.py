@@ -83,6 +83,8 @@ class PoolWorker:
             elif self._start():
                 self._serve()
         except BaseException as error:
+            if "interpreter shutdown" in str(error):
+                self._jobs.notify(f"warning: no further worker can start: {error}")
             pool.leave(self, error)
             self.cancel()
         finally:

@@ -49,10 +49,21 @@ def cached(function: FunctionType, parameters: dict[str, Any]) -> object:
     return functools.lru_cache(**parameters)(function)
 
 
+@functools.cache
+def _send_whole_if_unfindable(name: str | None) -> None:
+    """A module that was loaded from a path can't be imported by its name, so it goes by value."""
+    if name and name != "__main__" and getattr(module := sys.modules.get(name), "__file__", None):
+        with suppress(Exception):
+            if not any(each.find_spec(name.partition(".")[0], None) for each in sys.meta_path):
+                cloudpickle.register_pickle_by_value(module)
+
+
 class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and _CLASS_IDS.get(value) in _clients_classes:
             return client_class, (_CLASS_IDS[value],)
+        if __name__ != SENT_NAME and isinstance(value, type | FunctionType):
+            _send_whole_if_unfindable(getattr(value, "__module__", None))
         if type(value) is CodeType:  # with its file's name, which cloudpickle may leave out
             code_files.add(value.co_filename)
             return marshal.loads, (marshal.dumps(value, 2),)

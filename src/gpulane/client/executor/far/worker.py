@@ -308,7 +308,7 @@ def main(descriptor: int, path: str, way: str, slot: int, orders: Any) -> int:
     else:
         if way == "own":
             wire.remove_private(folder, path)
-        return code
+        os._exit(code)  # it has nothing to tidy, and its client waits
     os.close(descriptor)
     calls.serve(channel, surroundings)
     return 0
