@@ -276,6 +276,21 @@ def test_a_site_that_takes_only_one_job_still_runs_all_calls(client, monkeypatch
         assert list(values) == [*range(9)]
 
 
+@pytest.mark.long
+def test_a_job_for_one_call_never_runs_it_again(client, tmp_path):
+    def crash():
+        with open(tmp_path / "runs", "a") as runs:
+            runs.write("once")
+        os._exit(3)
+
+    with gpulane.Executor(max_workers=1) as executor:
+        executor._pool.jobs.way = "once"
+        job = executor.submit(crash).exception().job
+        assert executor.submit(abs, -1).result() == 1
+    assert client.wait(client.retry(job).id).exit_code == 1
+    assert (tmp_path / "runs").read_text() == "once"
+
+
 def test_a_module_that_was_loaded_from_a_path_travels_whole(one, tmp_path, monkeypatch):
     (tmp_path / "settings.py").write_text("class Rate: value = 3\ndef rate(): return Rate()")
     spec = importlib.util.spec_from_file_location("loaded_settings", tmp_path / "settings.py")

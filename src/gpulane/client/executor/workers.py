@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from math import inf
 from typing import TYPE_CHECKING
 
@@ -43,6 +43,8 @@ class PoolWorker:
         self._is_watched = False
         self._is_spared = False  # it was cancelled before it was needed
         self._link: WorkerSocket | RelayLink | None = None
+        self._borrowed = ExitStack()  # the target whose connection carries its line
+        self._refusal = ""  # of the way in
         self._inbox: deque[Letter] = deque()
         self._id = self._number = 0
         self._last_taken: int | None = None  # once it has said that it is leaving
@@ -199,10 +201,13 @@ class PoolWorker:
         jobs, guest = self._jobs, Guest(task=0)
         before, after = relay_words(jobs.orders["patience"], is_near=False)
         command = jobs.python_line(before, jobs.own_folder("own"), after)
-        with jobs.context() as context:
+        self._borrowed.close()
+        with ExitStack() as borrowed:
+            context = borrowed.enter_context(jobs.context())
             stored = context.store.find(self.job)
             script = guest.command(context.store.run(stored), command)
             visit = TaskVisit(context, stored, running_task(context, stored, 0), guest, script)
+            self._borrowed = borrowed.pop_all()
         return visit.line, visit.unread[visit.line.output]
 
     def _do_without_way_in(self) -> bool:
@@ -369,6 +374,7 @@ class PoolWorker:
             self._link.is_answered(self._id)
             if self._way == "own":
                 self._link.close(removes=False)
+        self._borrowed.close()
         if self._is_watched:
             self.cancel()
         elif self._is_spared and self._status and self._status.has_ended:

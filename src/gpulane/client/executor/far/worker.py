@@ -6,6 +6,7 @@ next child within the same allocation, and notices the client's end whatever a c
 
 from __future__ import annotations
 
+import errno
 import fcntl
 import io
 import os
@@ -112,7 +113,7 @@ class _FolderPost:
             if self._folder.silence_s() > self._patience_s:
                 raise _ClientGone
         except OSError as error:
-            if isinstance(error, FileNotFoundError) or "Stale" in str(error):
+            if error.errno in (errno.ENOENT, errno.ESTALE):
                 raise _ClientGone from None
 
 
@@ -288,6 +289,8 @@ def main(descriptor: int, path: str, way: str, slot: int, orders: Any) -> int:
     """Serve until told to end, and give the exit code. `way` says how the folder is reached."""
     folder, supervisor = PrivateFolder(descriptor), None
     if way == "once":
+        if os.environ.get("GPULANE_ATTEMPT", "1") != "1":
+            sys.exit("gpulane: the job was started again, and its call may have run already")
         folder.put("result", calls.CallRunner().run(io.BytesIO(folder.get("call"))))
         return 0
     worker = slot << 32 | int.from_bytes(os.urandom(4), "big")

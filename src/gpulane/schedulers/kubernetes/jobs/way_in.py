@@ -54,7 +54,7 @@ def enter(
             with stack:
                 status = running.relay(source, sink, error_sink, lambda: sizes[-1], has_left.is_set)
             said = "" if pod_exec.exit_code(status) is not None else status.get("message", "")
-        except (GpulaneError, OSError) as error:
+        except (GpulaneError, OSError, ValueError) as error:  # the last: its socket was closed
             said = str(error)
         with suppress(OSError):
             write_all(sink if size else error_sink, said.encode())
