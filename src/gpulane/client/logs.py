@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Iterator
 from itertools import product
@@ -84,7 +85,8 @@ class LogCursor:
         for attempt in range(self._attempts.pop(task.index, 1), task.attempt + 1):
             is_final = is_last_read or task.has_ended or attempt < task.attempt
             for node, stream in product(self._nodes, STREAMS):
-                yield from self._read_file(task.index, attempt, stream, node, is_final)
+                if _has_content(self._folder.node_log(task.index, attempt, stream, node)):
+                    yield from self._read_file(task.index, attempt, stream, node, is_final)
         if not task.has_ended:
             self._attempts[task.index] = task.attempt
         elif task.state != "succeeded":  # it may be retried while the job runs
@@ -120,6 +122,18 @@ class LogCursor:
             pass
         if not is_final:
             self._offsets[path] = offset
+
+
+def _has_content(path: str) -> bool:
+    """A quick look, as many logs stay empty. It opens the file, since NFS may cache a `stat`."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        return False
+    try:
+        return os.lseek(descriptor, 0, os.SEEK_END) > 0
+    finally:
+        os.close(descriptor)
 
 
 def _whole_lines(data: bytes, shows_bars: bool) -> bytes:

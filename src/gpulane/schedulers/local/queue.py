@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import select
 import signal
@@ -9,6 +10,9 @@ import socket
 import sys
 import time
 from contextlib import suppress
+
+if __name__ == "__main__":
+    gc.set_threshold(100_000)  # collecting garbage would be a tenth of the imports' time
 
 import msgspec
 

@@ -42,6 +42,7 @@ _PAUSE_S = 0.5
 _SIGNALLED = (137, 143)  # by SIGKILL and SIGTERM
 _NO_LAUNCHER = Reason(ReasonCode.START_FAILED, "its launcher can't start. Is the disk full?")
 _PACE_WINDOW_S = 0.5
+_SHORTEST_SPAN_S = 0.1  # so that a few ends promise at most ten times as many
 _FEWEST_ENDS_FOR_A_LEAD = 4
 
 
@@ -53,10 +54,12 @@ class Pace:
 
     def __init__(self) -> None:
         self._ends: deque[float] | None = None  # made late, as thousands of jobs may wait
+        self._began = 0.0  # when the first task of this run of short ones did
 
     def note_end(self, duration_s: float) -> None:
         if duration_s < _PACE_WINDOW_S:
-            self._ends = self._ends or deque()
+            if not self._ends:
+                self._ends, self._began = deque(), time.monotonic() - duration_s
             self._ends.append(time.monotonic())
 
     def lead(self) -> int:
@@ -64,7 +67,10 @@ class Pace:
         ends = self._ends or deque()
         while ends and ends[0] < time.monotonic() - _PACE_WINDOW_S:
             ends.popleft()
-        return 2 * len(ends) if len(ends) >= _FEWEST_ENDS_FOR_A_LEAD else 0
+        if len(ends) < _FEWEST_ENDS_FOR_A_LEAD:
+            return 0
+        span_s = min(max(time.monotonic() - self._began, _SHORTEST_SPAN_S), _PACE_WINDOW_S)
+        return int(len(ends) / span_s)
 
 
 class QueuedJob:
