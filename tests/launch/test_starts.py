@@ -37,7 +37,7 @@ def test_each_task_of_a_round_has_the_unit_that_runs_it_and_no_other_has_any(pai
         job = Job(array=100, pack=pack, dealt=pack if is_dealt else 0)
         run = Run(id="1", token="0", job=job, again=again)
         assert sorted(map(run.start_at, range(run.count))) == list(
-            again or zip(range(100), [1] * 100)
+            again or [(n, 1) for n in range(100)]
         )
         units = {task: unit for unit in range(run.units) for task, _ in run.starts_of(unit)}
         assert list(map(run.unit_of, range(100))) == list(map(units.get, range(100)))

@@ -1,6 +1,7 @@
 """Read each task's values, without holding those of a million tasks in memory.
 
-A job with very many rows, commands or values has them once more in its folder, as a line of JSON each.
+A job with very many rows, commands or values has them once more in its folder, as a line of JSON
+each.
 """
 
 from __future__ import annotations
