@@ -95,6 +95,16 @@ def test_a_task_that_the_allocation_cuts_short_gets_one_of_its_own(node, time_s)
     assert codes(unit) == {0: [0], 1: [124, 124], 2: [0]}
 
 
+def test_a_retry_with_no_time_of_its_own_moves_once_half_the_allocation_is_gone(node):
+    slow = f"date() {{ echo $(($(command date +%s) + 300 * $(cat {node.root}/ran | wc -l))); }}"
+    (node.root / "ran").touch()
+    site = SITE | {"hooks": (HOOKS, slow)}
+    keys = {"array": 2, "workers": 1, "pack": 2, "gpus": GpuRequest(count=0), "retries": 3}
+    unit = node.unit(NOTING + "false", site, **keys)
+    assert unit.run(**ending_in(1000)) == AGAIN
+    assert codes(unit) == {0: [1, 1, None]}
+
+
 def test_a_node_that_can_run_nothing_fails_one_task_alone(node):
     unit = workers(node, NOTING, 3)
     assert unit.run(0, PROBLEM="no GPU") == 125

@@ -13,6 +13,7 @@ from gpulane.launch.site import Run
 from gpulane.store.stored import StoredJob, TargetEntry
 from gpulane.targets.batch import pace, records
 from gpulane.targets.batch.handle import (
+    AT_MAX_PARALLEL,
     BatchHandle,
     Part,
     PartState,
@@ -153,6 +154,14 @@ def test_tasks_that_no_worker_took_end_with_the_last_worker(phase, record, first
     assert job.rest[0] == rest
     assert job.rest[1].startswith("no worker was left") == (rest == "cancelled")
     assert list(job.tasks) == ([0] if record else [])
+
+
+@pytest.mark.parametrize(("most", "start"), [(None, "all its workers"), (1, "as many of its")])
+def test_waiting_spares_blame_max_parallel_only_if_the_job_has_it(most, start):
+    job = Followed(parts=[("5", 3)], array=9, workers=1, pack=9, max_parallel=most)
+    merge = WorkersMerge(job.job, job.handle, job.run, Records(), job.known)
+    merge.take([PartState(id="5", phase="pending", reason=AT_MAX_PARALLEL)])
+    assert merge.progress().reason.startswith(start)
 
 
 def test_the_rest_of_a_pack_gets_no_exit_code():

@@ -1,9 +1,11 @@
 # Ends a unit's allocation where its next attempt needs a new one.
 
 # Whether a further attempt would get nearly all its time here. One that follows an early crash may
-# be a tenth short, and at most five minutes, which spares it the queue.
+# be a tenth short, and at most five minutes, which spares it the queue. A worker's task may have no
+# `time`, and then needs half the allocation.
 _gl_has_room() {
-    [ -n "$gpulane_ends_at" ] && [ -n "${_gl_time-}" ] || return 0
+    [ -n "$gpulane_ends_at" ] || return 0
+    [ -n "${_gl_time-}" ] || { _gl_has_half_left; return; }
     _gl_slack=$((_gl_time / 10 < 300 ? _gl_time / 10 : 300))
     [ $((gpulane_ends_at - $(date +%s) + _gl_slack)) -ge "$_gl_time" ]
 }

@@ -76,8 +76,11 @@ _gl_has_time_for_more() {
     _gl_left=$((gpulane_ends_at - _gl_now))
     [ -z "${_gl_time-}" ] || [ "$_gl_left" -lt $((_gl_time + _gl_kill_after)) ] || return 0
     _gl_may_be_cut=1
-    [ "$_gl_resume" -eq 0 ] && [ "$_gl_left" -ge $((2 * _gl_longest)) ] &&
-        [ "$_gl_left" -ge $((_gl_now - _gl_arrived)) ]
+    [ "$_gl_resume" -eq 0 ] && [ "$_gl_left" -ge $((2 * _gl_longest)) ] && _gl_has_half_left
+}
+
+_gl_has_half_left() {
+    [ $((2 * $(date +%s))) -le $((_gl_arrived + gpulane_ends_at)) ]
 }
 
 # Asks for a new allocation, with no task in hand.

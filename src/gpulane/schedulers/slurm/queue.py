@@ -9,7 +9,7 @@ from shlex import quote
 from msgspec.structs import replace
 
 from gpulane.job.reason import Reason, ReasonCode
-from gpulane.targets.batch.handle import PartState, array_indices
+from gpulane.targets.batch.handle import AT_MAX_PARALLEL, PartState, array_indices
 from gpulane.targets.outcome import Phase
 
 # By user, since --jobs fails once a job has aged out. --json changes with each release.
@@ -86,7 +86,7 @@ _REASONS = {
         "QOSNotAllowed": "its account or partition doesn't allow its QoS",
     },
     ReasonCode.LIMIT: {
-        "JobArrayTaskLimit": "as many of its tasks run as max_parallel allows",
+        "JobArrayTaskLimit": AT_MAX_PARALLEL,
         "PartitionTimeLimit": "it asks for more time than its partition allows",
         "PartitionNodeLimit": "it asks for more nodes than its partition allows",
         "MaxMemPerLimit": "it asks for more memory than a CPU or a node may have",

@@ -15,6 +15,7 @@ PREVIOUS = "{previous}"
 # In the command that releases held parts, this stands for all their ids, with commas between.
 SUBMITTED = "{submitted}"
 LOG = "scheduler.log"  # in the job's folder: what the scheduler and the launcher themselves say
+AT_MAX_PARALLEL = "as many of its tasks run as max_parallel allows"  # why an array's element waits
 SHELL_CODE = "shell.code"  # a shell's exit code, where the scheduler's client may lose it
 
 

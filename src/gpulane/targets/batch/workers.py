@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from gpulane.job.reason import ReasonCode
 from gpulane.store.stored import Progress
+from gpulane.targets.batch.handle import AT_MAX_PARALLEL
 from gpulane.targets.batch.merge import Attempts, Merge
 from gpulane.targets.outcome import Ending
 
@@ -21,6 +22,8 @@ class WorkersMerge(Merge):
         if self._rest and len(self._settled) == self._run.units:
             progress.end_rest = self._rest.state
             progress.reason, progress.reason_code = self._rest.reason, self._rest.reason_code
+        elif progress.reason == AT_MAX_PARALLEL and not self._run.job.max_parallel:
+            progress.reason = "all its workers are busy, and max_parallel would set their number"
         return progress
 
     def _has_all_results(self, unit: int, attempts: Attempts) -> bool:
