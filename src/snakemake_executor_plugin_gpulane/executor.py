@@ -12,14 +12,14 @@ from functools import cached_property
 from typing import Any
 
 from snakemake_interface_common.exceptions import WorkflowError
+from snakemake_interface_executor_plugins import utils
 from snakemake_interface_executor_plugins.executors.base import SubmittedJobInfo
 from snakemake_interface_executor_plugins.executors.remote import RemoteExecutor
 from snakemake_interface_executor_plugins.settings import SharedFSUsage
-from snakemake_interface_executor_plugins.utils import format_cli_arg
 
 import gpulane
 from snakemake_executor_plugin_gpulane.command import shell_quoting, shell_word, with_exact_targets
-from snakemake_executor_plugin_gpulane.reading import needs_of
+from snakemake_executor_plugin_gpulane.reading import all_defaults, needs_of
 from snakemake_executor_plugin_gpulane.resources import PREFIX, in_rule_s_terms, job_keys, listed
 from snakemake_executor_plugin_gpulane.tracker import JobTracker
 
@@ -64,6 +64,8 @@ class WorkflowExecutor(RemoteExecutor):  # type: ignore[misc]
         if tuple(map(int, __version__.split(".")[:2])) < _LEAST_VERSION:
             least = ".".join(map(str, _LEAST_VERSION))
             raise gpulane.Refused(f"this executor needs Snakemake {least} or later")
+        with shell_quoting():  # refuses a Snakemake that it has no hold on
+            pass
         remote = self.workflow.remote_execution_settings
         if remote.immediate_submit:
             raise gpulane.Refused("--immediate-submit is not supported", fix="Leave it out.")
@@ -186,14 +188,15 @@ class WorkflowExecutor(RemoteExecutor):  # type: ignore[misc]
         amounts = self.get_resource_declarations_dict(job)
         limits = [f"{k}={amounts[k]}" for k in self.workflow.global_resources if k in amounts]
         arguments = with_exact_targets(super().get_job_args(job), job)
-        threads = format_cli_arg("--max-threads", self._cores, skip=self._cores == job.threads)
-        return f"{arguments} {format_cli_arg('--resources', limits)} {threads}"
+        threads = "" if self._cores == job.threads else f"--max-threads {self._cores}"
+        return f"{arguments} {utils.format_cli_arg('--resources', limits)} {threads}"
 
     def additional_general_args(self) -> str:
         # Only this overrules a rule's `retries`. Otherwise a job would make the next attempts
         # itself, with the memory and time of the first.
         no_retries = "--preemptible-rules --preemptible-retries 0"
-        return no_retries + (" --directory ." if self._has_folders else "")
+        defaults = utils.format_cli_arg("--default-resources", all_defaults(self.workflow))
+        return f"{defaults} {no_retries}" + (" --directory ." if self._has_folders else "")
 
     # Following.
 

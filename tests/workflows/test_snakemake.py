@@ -53,7 +53,7 @@ rule first:
     output: temp("half")
     group: "pair"
     resources: runtime=2
-    shell: "echo \"[$CUDA_VISIBLE_DEVICES] $MODE\" >{output}"
+    shell: "echo \"[$CUDA_VISIBLE_DEVICES] $MODE {resources.mem_mb}\" >{output}"
 rule second:
     input: "half"
     output: "report"
@@ -78,7 +78,7 @@ rule here:
 @pytest.mark.long
 def test_a_workflow_on_this_machine(user):
     text = "a {{task}} it's $HOME"
-    words = ["--keep-going", "--default-resources", "--config", f"text={text}"]
+    words = ["--keep-going", "--default-resources", "mem=700*attempt", "--config", f"text={text}"]
     said = finish(start(user, LOCAL, *words), code=1)
     jobs = jobs_by_name(user)
     assert {name: [job["state"] for job in each] for name, each in jobs.items()} == {
@@ -95,7 +95,7 @@ def test_a_workflow_on_this_machine(user):
         seen.add(gpu)
     assert seen == given
     assert not list(user.folder.rglob("run"))
-    assert (user.read("results/report"), user.read("results/here")) == ("[] a b\n", "none\n")
+    assert (user.read("results/report"), user.read("results/here")) == ("[] a b 700\n", "none\n")
     holders = {path.name for path in user.home.glob("jobs/*/*") if holds_the_secret(path)}
     assert holders and holders <= {"secrets.sh", "environ"}
 
@@ -106,7 +106,7 @@ def test_a_workflow_on_this_machine(user):
         for name, each in asked.items()
     } == {
         "train": [(1, ("A100",), 954, 7200)] * 2,
-        "pair_first_second": [(0, (), 954, 300)],
+        "pair_first_second": [(0, (), 668, 300)],
         "grow": [(0, (), 100, None), (0, (), 200, None)],
     }
 

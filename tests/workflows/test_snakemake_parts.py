@@ -13,8 +13,9 @@ from gpulane.job.model import PLACEHOLDER
 
 pytest.importorskip("snakemake_interface_executor_plugins", reason="needs Python 3.11")
 
-from snakemake_executor_plugin_gpulane import tracker
+from snakemake_executor_plugin_gpulane import command, tracker
 from snakemake_executor_plugin_gpulane.command import shell_word
+from snakemake_executor_plugin_gpulane.reading import is_guess
 from snakemake_executor_plugin_gpulane.resources import Needs, in_rule_s_terms, job_keys
 
 
@@ -89,6 +90,30 @@ def test_snakemake_s_guesses_give_way():
     assert keys_for(values, guessed=values)[0] == {"gpus.count": 0, "memory": "954MiB"}
     assert keys_for(values, "local", guessed=values)[0] == {"gpus.count": 0}
     assert keys_for(values, defaults={"memory": "8GB"}, guessed=values)[0] == {"gpus.count": 0}
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "given", ["mem=1000*attempt", "mem_mb=1000*attempt", "mem=4GB", "mem=1000"]
+)
+def test_a_user_s_default_is_no_guess(given):
+    from snakemake.resources import Resources
+
+    for own, other in ("mem", "disk"), ("disk", "mem"):
+        words = [given.replace("mem", own)]
+        defaults = Resources.parse(words, allow_expressions=True, defaults="full")
+        assert not is_guess(defaults[f"{own}_mb"]) and is_guess(defaults[f"{other}_mb"])
+    assert not is_guess(object())
+
+
+@pytest.mark.parametrize("name", ["format_cli_value", "format_cli_arg", None])
+def test_a_snakemake_that_quotes_otherwise_is_refused(monkeypatch, name):
+    if name:
+        monkeypatch.delattr(command.utils, name)
+    else:
+        monkeypatch.setattr(command.utils, "format_cli_pos_arg", lambda words, **_: repr(words[0]))
+    with pytest.raises(gpulane.Refused, match="Update gpulane"), command.shell_quoting():
+        pass
 
 
 @pytest.mark.parametrize(
