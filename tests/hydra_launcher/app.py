@@ -13,6 +13,7 @@ from pathlib import Path
 
 import helper
 import hydra
+import models.wide  # noqa: F401
 from hydra.core.hydra_config import HydraConfig
 from hydra.experimental.callback import Callback
 from omegaconf import OmegaConf
@@ -59,6 +60,7 @@ def main(cfg):
         "cwd": os.getcwd(),
         "width": net.width,
         "helper": helper.WORD,
+        "models": helper.MODELS,
         "beside": Path(__file__).with_name("helper.py").exists(),
         "original": Path(hydra.utils.to_absolute_path("helper.py")).exists(),
         "env": dict(os.environ),

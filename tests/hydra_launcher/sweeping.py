@@ -20,7 +20,8 @@ hydra:
 
 def start(user, *overrides, config="", python=sys.executable, **options):
     user.write("train.py", Path(__file__).with_name("app.py").read_text())
-    user.write("helper.py", "WORD = 'helped'")
+    user.write("helper.py", "WORD, MODELS = 'helped', []")
+    user.write("models/wide.py", "import helper; helper.MODELS.append('wide')")
     user.write("conf/config.yaml", CONFIG + config)
     return user.popen([python, "train.py", "-m", "hydra/launcher=gpulane", *overrides], **options)
 

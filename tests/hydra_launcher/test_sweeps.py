@@ -1,5 +1,6 @@
 """Real Hydra apps under `hydra/launcher=gpulane`, on simulated GPUs."""
 
+import json
 import os
 import re
 import shlex
@@ -39,6 +40,7 @@ def test_each_run_is_as_under_hydra_s_own_launcher(user):
         assert run["gpus"].split(",") == task["gpus"] and len(task["gpus"]) == 2
         assert (run["width"], run["env"]["MINE"]) == (2 * number + 2, f"run-{number}")
         assert run["helper"] == "helped" and run["beside"] and run["original"]
+        assert run["models"] == ["wide"]
         assert run["argv"] == [f"x={number + 1}", "hydra.job.chdir=true", "hydra.mode=RUN"]
         assert (folder / ".hydra/overrides.yaml").read_text() == f"- x={number + 1}\n"
         assert "doing nothing" in (folder / "train.log").read_text()
@@ -127,7 +129,13 @@ def test_the_runs_outlive_their_client_and_keep_the_script_and_config_of_their_d
     user.write("conf/config.yaml", "broken: [")
     user.write("go", "")
     user.gpulane("wait", "1")
-    assert seen(user, 1)["width"] == 4
+    first = seen(user, 1)
+    assert first["width"] == 4
+
+    user.gpulane("rerun", "1")
+    user.gpulane("wait", "2")
+    again = json.loads(next(user.folder.glob("runs/*/rerun-2/1/seen.json")).read_text())
+    assert (seen(user, 1), again["id"]) == (first, "2_1")
 
 
 @pytest.mark.long

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ast
+import importlib.util
 import inspect
 import io
 import json
@@ -13,6 +15,7 @@ import sys
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import cast
 
@@ -26,6 +29,7 @@ from hydra_plugins.gpulane_launcher import _task
 
 _OF_AN_ENVIRONMENT = re.compile(r"/lib(64)?/python\d|/(site|dist)-packages(/|$)")
 _OF_THE_SWEEP = re.compile(r"[+~]*hydra[./](launcher|sweeper|mode)\b")
+_lines_of = cache(linecache.getlines)  # the script may be edited before a later batch
 
 
 def write_archive(
@@ -43,10 +47,12 @@ def write_archive(
 
     main = sys.modules["__main__"]
     script, spec = getattr(main, "__file__", None), getattr(main, "__spec__", None)
+    lines = _lines_of(script) if script else []
     program = {
         "versions": _task.versions(),
         "script": script and as_seen(script),
-        "sources": {script: linecache.getlines(script)} if script else {},
+        "sources": {script: lines} if script else {},
+        "imports": _imports("".join(lines), main.__package__),
         "module": spec and spec.name,
         "path": [as_seen(each) for each in sys.path if not _OF_AN_ENVIRONMENT.search(each)],
     }
@@ -103,6 +109,23 @@ def _by_name(function: TaskFunction) -> object:
     wrapper = getattr(sys.modules.get(module), name, None)
     is_importable = module != "__main__" and getattr(wrapper, "__wrapped__", None) is function
     return (module, name) if is_importable else function
+
+
+def _imports(source: str, package: str | None) -> list[str]:
+    """The modules that the script has imported, in its order.
+
+    Its functions need not refer to one that only registers models, environments or the like.
+    """
+    nodes = ast.walk(ast.parse(source))
+    statements = [node for node in nodes if isinstance(node, ast.Import | ast.ImportFrom)]
+    names = []
+    for node in sorted(statements, key=lambda node: node.lineno):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif package or not node.level:
+            parent = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            names += [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
+    return [name for name in dict.fromkeys(names) if sys.modules.get(name)]
 
 
 def _script_s_names() -> dict[str, object]:

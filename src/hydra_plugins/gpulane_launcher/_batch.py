@@ -24,6 +24,7 @@ from omegaconf import DictConfig, OmegaConf, flag_override, open_dict
 import gpulane
 from hydra_plugins.gpulane_launcher._archive import overrides_of, write_archive
 from hydra_plugins.gpulane_launcher._layout import BatchLayout, sweep_folder
+from hydra_plugins.gpulane_launcher._task import claim
 from hydra_plugins.gpulane_launcher._values import rows_of
 
 log = logging.getLogger(__package__)
@@ -69,6 +70,7 @@ def launch(
     except gpulane.GpulaneError as error:
         if (error.where or "").split(".")[0] in master.hydra.launcher:
             error.where = f"hydra.launcher.{error.where}"
+        error.fix = error.fix and error.fix.replace("--force", "+hydra.launcher.force=true")
         raise LaunchFailed(f"gpulane: {error}") from error
 
 
@@ -85,6 +87,7 @@ class _HydraBatch:
     def run(self, context: HydraContext, function: TaskFunction) -> list[JobReturn]:
         self._job = job = self._submit(context, function)
         try:
+            claim(self._layout.folder, job)
             self._announce()
             status = self._client.wait(job, on_output=self._printer, on_status=self._on_status)
         except KeyboardInterrupt:

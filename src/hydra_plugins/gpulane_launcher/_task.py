@@ -34,7 +34,8 @@ def main() -> int:
     archive, task = zipfile.ZipFile(sys.argv[0]), os.environ["GPULANE_TASK"]
     plan = json.loads(archive.read("plan.json"))
     path = os.path.abspath(sys.path.pop(0))
-    place = os.path.abspath(os.path.join(plan["results"], task))
+    plan["rerun"] = _rerun_s_folder(plan)
+    place = os.path.abspath(os.path.join(plan["results"], plan["rerun"], task))
     result = {"attempt": int(os.environ["GPULANE_ATTEMPT"])}  # type: dict[str, Any]
     code, plain = 0, None
     try:
@@ -64,6 +65,20 @@ def main() -> int:
     return code
 
 
+def _rerun_s_folder(plan: "dict[str, Any]") -> str:
+    """The name of a folder for this job alone, if it is a rerun that would write over the sweep."""
+    job = os.environ["GPULANE_JOB"]
+    return "" if plan["is_away"] or claim(plan["results"], job) else f"rerun-{job}"
+
+
+def claim(folder: str, job: str) -> bool:
+    """Whether the batch with this folder is the job's. It belongs to the first that asks."""
+    owners = [name for name in os.listdir(folder) if name.startswith("job-")]
+    if not owners:
+        open(os.path.join(folder, f"job-{job}"), "a").close()
+    return not owners or f"job-{job}" in owners
+
+
 def _check_versions(plan: "dict[str, Any]") -> None:
     """Go on only in an environment like the client's. That one itself is tried, if it is here."""
     if versions() == plan["versions"]:
@@ -87,8 +102,13 @@ def _run(
     from hydra.core.plugins import Plugins
     from hydra.core.singleton import Singleton
     from hydra.core.utils import JobStatus, run_job
-    from omegaconf import open_dict
+    from omegaconf import open_dict, read_write
 
+    for name in plan["imports"]:
+        try:
+            importlib.import_module(name)
+        except ImportError as error:  # perhaps only the sweep's start needs it
+            print(f"gpulane: warning: the script's import of {name}: {error}", file=sys.stderr)
     function, context, state, names = pickle.loads(archive.read("app"))
     _stand_in_for_script(plan, function, names)
     if isinstance(function, tuple):
@@ -105,6 +125,13 @@ def _run(
     folder = os.path.normpath(os.path.join(str(config.hydra.sweep.dir), subdir))
     if plan["is_away"] and folder.split("/")[0] in ("", ".."):
         raise SystemExit(f"hydra.sweep.subdir leads to {folder}, from where nothing comes back")
+    if plan["rerun"]:
+        if os.path.normpath(subdir).split("/")[0] in ("", ".."):
+            raise SystemExit(f"a rerun would write over {folder}. Start the sweep again.")
+        own = os.path.join(str(config.hydra.sweep.dir), plan["rerun"])
+        with read_write(config.hydra):
+            config.hydra.sweep.dir = own.replace("${", r"\${")
+        print(f"gpulane: this rerun writes to {os.path.join(own, subdir)}", file=sys.stderr)
     start = os.getcwd()
     returned = run_job(
         task_function=function,
