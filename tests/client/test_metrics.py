@@ -73,6 +73,24 @@ def test_a_half_written_last_line_is_left_out(content, is_finished):
     assert (found.metrics, found.is_broken) == (LAST, False) and "half-written" in found.remark
 
 
+@pytest.mark.parametrize(
+    ("content", "stopped"),
+    [
+        ("epoch,loss,acc\n0,1,0.3\n1,0.2,0.9\n2,,0.1\n3,,0.1\n", ("loss",)),
+        ("loss,val\n1,2\n,\n", ("loss", "val")),
+        ('loss\n1\n""\n', ("loss",)),
+        ("step,metric,value\n1,loss,1\n1,acc,1\n2,loss,\n2,acc,1\n", ("loss",)),
+        ('{"step": 1, "loss": 1}\n{"step": 2, "loss": null}\n', ("loss",)),
+        ('{"step": 1, "loss": 1}\n{"step": 2}\n', ()),
+        ("step,loss,val\n1,1,\n2,0.5,\n2,,0.7\n", ()),  # Lightning
+        ("epoch,loss,val\n1,1,1\n2,1,\n3,1,1\n4,1,\n", ()),
+        ("epoch,remark\n1,warm-up\n2,\n\n", ()),
+    ],
+)
+def test_a_nan_that_was_written_as_nothing_is_told_from_a_sparse_column(content, stopped):
+    assert read(content).stopped == stopped
+
+
 def test_rows_after_a_crash_in_mid_line_count():
     found = read('{"step": 0}\n{"step": \n{"loss": 1{"step": 1}\n{"step": 2, "loss": 0.25}\n')
     assert (found.metrics, found.is_broken) == (LAST, False) and "can't be read" in found.remark

@@ -79,6 +79,25 @@ def test_text_and_gaps_never_rank_above_numbers():
     assert [each.task for each in ranked(rows, "-x", descending=False)] == [2, 3, 4, 0, 1]
 
 
+def test_numbers_in_text_rank_as_numbers():
+    for texts in (["9.5%", "85%", "nan%"], ["tensor(9.)", "tensor(10.)", "tensor(nan)"]):
+        rows = [row(task, x=text) for task, text in enumerate(texts)]
+        assert [each.task for each in ranked(rows, "-x", descending=False)] == [1, 0, 2]
+
+
+def test_another_metric_spoils_a_row_if_it_is_nan_but_not_if_it_is_infinite():
+    rows = [row(n, ("not_finite",), loss=n, norm=float(x)) for n, x in enumerate(["nan", "inf"])]
+    rows.append(row(2, loss=2))
+    assert [each.task for each in ranked(rows, "loss", descending=False)] == [1, 2, 0]
+
+
+def test_lines_of_commands_are_shown_and_a_loss_that_stops_is_not_best(client):
+    lines = [rf"printf 'n,loss\n1,{end}\n' >out{{{{task}}}}.csv" for end in (r"0.1\n2,", "0.5")]
+    client.run(commands=lines, gpus=0)
+    found = [(row.params["command"], row.problems) for row in client.results(1, sort="loss")]
+    assert found == [(lines[1], ()), (lines[0], ("stopped",))]
+
+
 def test_a_value_that_is_text_yields_to_the_metric_of_its_name():
     rows = [row(0, params={"loss": "l1"}, loss=2), row(1, params={"loss": "mse"}, loss=1)]
     assert ranked(rows, "loss", descending=False)[0].task == 1

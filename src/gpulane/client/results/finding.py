@@ -8,7 +8,7 @@ import re
 import time
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from itertools import islice
@@ -21,7 +21,7 @@ from msgspec.structs import replace
 from gpulane.client.context import Context
 from gpulane.client.written import listings, runs_in_place
 from gpulane.errors import BadInput, GpulaneError, StoreError, did_you_mean
-from gpulane.job.model import PLACEHOLDER, Job
+from gpulane.job.model import PLACEHOLDER, Job, variable_of
 from gpulane.job.patterns import has_wildcard, matcher, plain
 from gpulane.job.task import Task
 from gpulane.launch.shell import path_word
@@ -91,7 +91,7 @@ class Finder:
     def _checked(self, pattern: str) -> str:
         if not pattern or "\0" in pattern:
             raise BadInput("the metrics file needs a name", fix="For example: --from metrics.json")
-        known = ["task", *self._job.variables]
+        known = ["task", *_values(self._job, 0)]
         for name in PLACEHOLDER.findall(pattern):
             if name not in known:
                 problem = f"job {self._stored.id} has no value named '{name}'"
@@ -225,7 +225,7 @@ class Finder:
     def _kind(self, index: int, path: str) -> str:
         """The file's name without what differs from task to task."""
         name = posixpath.basename(path)
-        for value in sorted(self._job.values(index).values(), key=len, reverse=True):
+        for value in sorted(_values(self._job, index).values(), key=len, reverse=True):
             if value and value in name:
                 stem, ending = posixpath.splitext(name)
                 name = re.sub(_as_a_word(value), "0", stem) + ending
@@ -334,13 +334,14 @@ class Finder:
     def _may_be_chance(self, placeholder: re.Match[str]) -> bool:
         """Whether a name's number may be a counter: version_1 need not be task 1's."""
         name, job = placeholder[1], self._job
-        values = (job.values(task.index).get(name, "0") for task in self._tasks[:50])
+        values = (_values(job, task.index).get(name, "0") for task in self._tasks[:50])
         if not all(value.isdecimal() and len(value) < 3 for value in values):
             return False
         before = placeholder.string[: placeholder.start()].rpartition("}}")[2][-4:]
-        variable = name if name in job.variables else "GPULANE_TASK"
+        variable = variable_of(name) if name in job.variables else "GPULANE_TASK"
         used = rf"""["']?(\$\{{?{re.escape(variable)}|\{{\{{{re.escape(name)})\b"""
-        return not (before and re.search(re.escape(before) + used, str(job.command)))
+        texts = job.commands[:50] or [str(job.command)]
+        return not (before and all(re.search(re.escape(before) + used, text) for text in texts))
 
     def _search(self, workdir: str, roots: Iterable[str], terms: str) -> list[Candidate]:
         """The files that `find` lists from these roots."""
@@ -392,7 +393,7 @@ class Finder:
         covered: dict[str, set[str]] = defaultdict(set)
         for index, path in pairs[:5000]:
             spellings = [path]
-            values = {**self._job.values(index), "task": str(index)}
+            values = {**_values(self._job, index), "task": str(index)}
             for name, value in values.items() if self._job.tasks > 1 else ():
                 for spelling in spellings[:32] if value and value in path else ():
                     for word in re.finditer(_as_a_word(value), spelling):
@@ -432,9 +433,14 @@ class Finder:
             )
 
 
+def _values(job: Job, index: int) -> Mapping[str, str]:
+    """What a task's file may be named by: the sweep's values, or a native file's variables."""
+    return job.params(index) if job.own_values else job.values(index)
+
+
 def _filled(job: Job, index: int, pattern: str, *, is_shown: bool = False) -> str:
     """The pattern with a task's values. Unless it `is_shown`, wildcards in those are disarmed."""
-    values = {"task": str(index), **job.values(index)} if "{{" in pattern else {}
+    values = {"task": str(index), **_values(job, index)} if "{{" in pattern else {}
     table = {} if is_shown else _NOT_WILD
     return plain(PLACEHOLDER.sub(lambda at: values.get(at[1], at[0]).translate(table), pattern))
 

@@ -40,6 +40,7 @@ class FileMetrics(Struct, frozen=True):
     metrics: dict[str, Metric] = {}
     remark: str | None = None  # a clause that follows the file's name
     is_broken: bool = False
+    stopped: tuple[str, ...] = ()  # metrics that every row had, until the last rows left them empty
 
 
 class _Damage(Exception):
@@ -66,9 +67,12 @@ def read_metrics(file: IO[bytes], *, is_finished: bool = True) -> FileMetrics:
 
 
 def number_in(value: object) -> float | None:
-    """The value as a number, if it is one or spells one."""
+    """The value as a number, if it is one or spells one, also as 93.5% or tensor(0.5)."""
     if isinstance(value, str):
-        return float(value) if _NUMBER.fullmatch(value.strip()) else None
+        text = value.strip()
+        text = printed[1] if (printed := _PRINTED.fullmatch(text)) else text
+        text = text.removeprefix("[").rstrip("]%").strip()
+        return float(text) if _NUMBER.fullmatch(text) else None
     return value if isinstance(value, int | float) else None
 
 
@@ -80,12 +84,23 @@ class _Rows:
         self.bad_lines = 0
         self.ends_badly = False  # no good row follows the last bad one
         self.is_cut = False  # its last line is half written
+        self._filled: set[str] = set()  # the names that have a value in the latest row
+        self._gapped: set[str] = set()  # those that any row has left empty
+        self._stopped: set[str] = set()
 
     def add(self, row: Iterable[tuple[str, Metric]]) -> None:
         self.ends_badly = False
+        filled, empty = set[str](), set[str]()
         for name, value in row:
+            (empty if value is None else filled).add(name)
             if value is not None or name not in self.last:
                 self.last[name] = value
+        # A row of another kind, as for validation, has names that the one before it lacks.
+        if filled <= self._filled:
+            self._stopped |= empty - self._gapped
+        self._stopped -= filled
+        self._gapped |= empty
+        self._filled = filled
         if len(self.last) > _MOST_METRICS:
             raise _Damage(f"has over {_MOST_METRICS:,} names, which is too many for metrics")
 
@@ -106,7 +121,9 @@ class _Rows:
             remarks.append("has lines that can't be read")
         if self.is_cut:
             remarks.append("has a half-written last line")
-        return FileMetrics(self.last, " and ".join(remarks) or None)
+        numbers = (name for name, value in self.last.items() if number_in(value) is not None)
+        stopped = tuple(name for name in numbers if name in self._stopped)
+        return FileMetrics(self.last, " and ".join(remarks) or None, stopped=stopped)
 
 
 def _read_json(text: str, blocks: Iterator[str], rows: _Rows) -> None:
@@ -196,17 +213,20 @@ def _read_table(lines: Iterator[str], rows: _Rows, is_finished: bool) -> None:
             yield line
 
     table = ([cell.strip() for cell in row] for row in csv.reader(watched(), delimiter=delimiter))
-    table = (cells for cells in table if any(cells))
     try:
-        if not (first := next(table, None)):
+        if not (first := next(filter(any, table), None)):
             return
         header = _header(first)
         if header.is_implied:
             table = chain([first], table)  # type: ignore[assignment]
         for cells in table:
             is_short = len(cells) < len(header.names)
+            if not any(cells):  # a row of NaN, if it has a cell for each column
+                if is_whole and not is_short:
+                    rows.add(header.named(cells))
+                continue
             is_partial = is_short or _HALF_A_NUMBER.fullmatch(cells[-1])
-            if not is_whole and (is_partial or (rows.last and not is_finished)):
+            if not is_whole and (is_partial or (any(rows.last.values()) and not is_finished)):
                 rows.is_cut = True
             elif header.is_replaced_by(cells):
                 header = _header(cells)
@@ -218,7 +238,7 @@ def _read_table(lines: Iterator[str], rows: _Rows, is_finished: bool) -> None:
                 rows.add(header.named(cells))
     except csv.Error as error:
         raise _Damage(f"is not valid CSV: {error}") from None
-    rows.last = {name: _typed(str(cell), delimiter) for name, cell in rows.last.items()}
+    rows.last = {name: _typed(str(cell), delimiter) for name, cell in rows.last.items() if cell}
     if rows.last and all(number_in(value) is None for value in rows.last.values()):
         raise _Damage("is neither JSON nor a table with a number in it")
 
@@ -248,13 +268,13 @@ class _Header(Struct, frozen=True):
     value_at: int = 0
     is_implied: bool = False  # the first line is data
 
-    def named(self, cells: list[str]) -> Iterator[tuple[str, str]]:
+    def named(self, cells: list[str]) -> Iterator[tuple[str, str | None]]:
         names = self.names
         if self.name_at is not None and self.name_at < len(cells):
             names = [*names]
             names[self.value_at], names[self.name_at] = cells[self.name_at], ""
         pairs = zip(names, cells, strict=False)
-        return ((name, cell) for name, cell in pairs if name and cell not in _NOT_MEASURED)
+        return ((name, None if cell in _NOT_MEASURED else cell) for name, cell in pairs if name)
 
     def is_replaced_by(self, cells: list[str]) -> bool:
         """Whether the line is a header too, as a program that is started again writes one."""
@@ -262,7 +282,7 @@ class _Header(Struct, frozen=True):
 
 
 def _header(cells: list[str]) -> _Header:
-    numbers = [number_in(cell) is not None for cell in cells]
+    numbers = [bool(_NUMBER.fullmatch(cell)) for cell in cells]
     if numbers == [True]:
         return _Header(["value"], is_implied=True)
     if numbers == [False, True]:  # name,value on each line. pandas puts ",0" above them
@@ -281,7 +301,7 @@ def _header(cells: list[str]) -> _Header:
 
 
 def _has_number(cells: list[str]) -> bool:
-    return any(number_in(cell) is not None for cell in cells)
+    return any(map(_NUMBER.fullmatch, cells))
 
 
 def _typed(cell: str, delimiter: str) -> Metric:

@@ -121,6 +121,8 @@ def _row(
             notes["broken"] = f"{path} {reading.remark}"
         elif reading.remark:
             remarks.append(f"{path} {reading.remark}")
+        if reading.stopped:
+            notes["stopped"] = f"{reading.stopped[0]} ends in empty values, which may be NaN"
         if files[-1].is_earlier:
             notes["earlier_attempt"] = f"{path} is from an earlier attempt"
         if files[-1].neighbour:
@@ -205,6 +207,8 @@ def ranked(rows: Sequence[TaskResult], key: str, *, descending: bool) -> list[Ta
         if cell is None or (number is None and has_numbers):
             return 2, cell is None
         # Another metric's NaN spoils the row too: a diverged run keeps its last good accuracy.
-        return not math.isfinite(number or 0), 2 * row.is_doubtful + bool(row.problems)
+        # Its infinity doesn't, since a gradient's norm has those in sound runs.
+        has_nan = any(math.isnan(number_in(value) or 0) for value in row.metrics.values())
+        return (0, 2 * row.is_doubtful + has_nan) if math.isfinite(number or 0) else (1, 0)
 
     return sorted(sorted(rows, key=size, reverse=descending), key=tier)
