@@ -143,7 +143,8 @@ def test_a_git_that_is_missing_fails_or_hangs_only_leaves_a_note(tmp_path, monke
 def test_a_job_is_shown_as_submitted_and_can_be_submitted_again(client, user, shown, monkeypatch):
     repository(user.folder, train="old\n")
     head = git(user.folder, "rev-parse", "HEAD")
-    user.write("train", "key = s3cret-value\n")
+    user.write("train", "key = s3cret-value\ns3cret-other\n")
+    monkeypatch.setenv("INHERITED_TOKEN", "s3cret-other")
     monkeypatch.setenv("MY_KEY", "s3cret-value")
     client.add_target("mine", "local", defaults={"setup": "echo default"})
     keys = {"sweep": [{"a": "x\xa0y"}, {"a": "2"}], "pass_env": ["MY_KEY"], "time": "1h", "gpus": 0}

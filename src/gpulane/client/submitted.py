@@ -63,14 +63,13 @@ def diff_of(context: Context, stored: StoredJob, round: int) -> bytes:
 
 
 def _secrets(context: Context, stored: StoredJob, named: tuple[str, ...]) -> list[str]:
-    """The lines of the values that `pass_env` took, which a changed file may hold too."""
+    """The lines of the secrets that the job was passed or inherited. A diff may hold them too."""
     values = {}
     with suppress(FileNotFoundError):
         values = read_secrets(os.fsdecode(context.store.folder(stored).read("secrets.sh")))
-    if "*" in named:
-        with suppress(FileNotFoundError):
-            inherited = context.store.folder(stored).environment().items()
-            values |= {os.fsdecode(name): os.fsdecode(value) for name, value in inherited}
+    with suppress(FileNotFoundError):
+        inherited = context.store.folder(stored).environment().items()
+        values |= {os.fsdecode(name): os.fsdecode(value) for name, value in inherited}
     secrets = [
         value for name, value in values.items() if name in named or _SECRET_NAME.search(name)
     ]
