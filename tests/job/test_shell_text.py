@@ -66,6 +66,8 @@ AS_DATA = [
     'sh -c \'printf "<%s>" "$1"\' sh {{v}}',
     'x={{v}} sh -c \'printf "<%s>" "$x"\'',
     'x={{v}}; : $((${#x} + y)); eval : "$y"; p "$x"',
+    'n=1; f() { p "$1"; : $((n + 1)); }; f {{v}}',
+    'printf %s {{v}} >note; p "$(cat note)"',
     'eval :; set -- eval {{v}}; p "$2"',
 ]
 ONLY_BASH = [
@@ -100,6 +102,24 @@ AS_CODE = [
     "eval p {{v}}",
     'x="p {{v}}"; export y=$x; eval "${y}"',
     "for x in {{v}}; do p $((x * 1)); done",
+    'x=(p {{v}}); eval "${x[@]}"',
+    'x={{v}}; y=${x%.*}; eval "p ${y:-a}"',
+    "x={{v}}; [[ x -gt 1 ]] && p 3",
+    "x={{v}}; let y=x; p $y",
+    "declare -i x; x={{v}}; p $x",
+    "x={{v}}; a=(0 1 2 3); p ${a[x]}",
+    "x={{v}}; set a b 3; p ${!x}",
+    'x=$(echo {{v}}); eval "p $x"',
+    'set -- {{v}}; eval "p $1"',
+    'f() { eval "p $*"; }; f {{v}}',
+    'echo {{v}} | while read x; do eval "p $x"; done',
+    'while read x; do eval "p $x"; done <<EOF\n{{v}}\nEOF',
+    'printf -v x %s {{v}}; eval "p $x"',
+    ': ${x:={{v}}}; eval "p $x"',
+    "echo {{v}} | xargs -I@ sh -c 'echo \"<@>\"'",
+    "cat >job <<EOF\necho '<{{v}}>'\nEOF\nsh -e ./job",
+    "echo p {{v}} | tee x.sh >/dev/null; . x.sh",
+    "bash --rcfile /dev/null -c \"echo '<{{v}}>'\"",
     "if true; then x=1 eval 'p {{v}}'; fi",
     "f() { eval p {{v}}; }; f",
     "case a in (a) eval p {{v}};; esac",
@@ -239,12 +259,15 @@ def test_some_places_take_no_value():
         "python3 -u -c 'print({{v}})'",
         "uv run python - <<EOF\nprint({{v}})\nEOF",
         "ssh host echo {{v}}",
+        "srun -p gpu ssh host echo {{v}}",
+        'sbatch --wrap="echo {{v}}"',
+        'flock lock -c "echo {{v}}"',
         "#!/usr/bin/env python3\nprint({{v}})",
         ["docker", "run", "image", "sh", "-c", "echo {{v}}"],
     ],
 )
 def test_other_programs_code_takes_only_plain_words(command):
-    job_of(command, "1e-3", "runs/a_b")
+    job_of(command, "1e-3", "runs/a_b", "64,64", "a=5%", "")
     with pytest.raises(BadInput, match="can't be 'a b' in text that") as refusal:
         job_of(command, "a b")
     assert "read the variable $v" in refusal.value.fix
@@ -264,6 +287,17 @@ def test_other_programs_code_takes_only_plain_words(command):
 )
 def test_an_argument_of_an_interpreter_is_data(command):
     assert job_of(command, *HOSTILE).expands == ("command",)
+
+
+def test_a_list_command_s_shell_reads_any_value_as_data(tmp_path):
+    command = ["sh", "-ec", 'v=1; printf "<%s>" {{v}} "$1"', "sh", "{{v}}"]
+    assert job_of(command, "0.1", "64,64").command == tuple(command)
+    for value in HOSTILE:
+        words = [word.replace("{{v}}", value) for word in job_of(command, *HOSTILE).command]
+        assert subprocess.check_output(words, cwd=tmp_path, text=True) == f"<{value}>" * 2
+    for text in ("eval {{v}}", "echo {{v}} # {{v}}"):
+        with pytest.raises(BadInput, match="runs as code"):
+            job_of(["sh", "-c", text], *HOSTILE)
 
 
 PIECES = [

@@ -137,7 +137,7 @@ def test_each_name_has_a_variable_and_fits_the_schema():
         ({"sweep": [{"a_b": 1, "+a.b": 1}]}, "would be the variable a_b"),
         ({"sweep": {"a.b": 1}, "env": {"a_b": 2}}, "both 'env' and the sweep's 'a.b'"),
         ({"sweep": {"a": 1}, "env": {"a": "x{{a}}"}}, "both 'env' and the sweep's 'a'"),
-        ({"sweep": {"PATH": 1}}, "the task's own variable PATH"),
+        ({"sweep": {"RANDOM": 1}}, "the task's own variable RANDOM"),
         ({"sweep": {"RANDOM": 1}}, "the task's own variable RANDOM"),
         ({"sweep": {"GPULANE.TASK": 1}}, "gpulane sets GPULANE_TASK"),
         ({"sweep": {"a b": 1}}, "can't be a name"),

@@ -34,9 +34,9 @@ _OWNED_PREFIXES = ("GPULANE_JOB", "GPULANE_TASK", "GPULANE_ATTEMPT", "GPULANE_GP
 # A job's variables share a shell with the launcher, its hooks and generated scripts. Those keep
 # their own names to these prefixes.
 _SHELL_PREFIXES = ("_gl_", "_gpulane_", "_hook_", "gpulane_")
-# A task's shell needs these, or sets them itself, so they can't hold a sweep's values.
+# A task's shell sets these itself, so they can't hold a sweep's values.
 _OF_THE_SHELL = re.compile(
-    "PATH|HOME|IFS|(OLD)?PWD|E?UID|PPID|GROUPS|S?RANDOM|SECONDS|LINENO|OPTIND|SHLVL|SHELLOPTS|_"
+    "IFS|(OLD)?PWD|E?UID|PPID|GROUPS|S?RANDOM|SECONDS|LINENO|OPTIND|SHLVL|SHELLOPTS|_"
     "|BASH(OPTS|PID|_.*)?|FUNCNAME|PIPESTATUS|PS[124]|GPULANE_(NODE|PYTHON).*"
 )
 _OTHER_SPELLINGS = {

@@ -62,6 +62,7 @@ def with_placeholders(described: Description) -> Description:
 
     Raises BadInput for a placeholder that can't be filled in, or not as data.
     """
+    described = _with_values_apart(described)
     job = described.job
     _check_other_keys(described)
     texts = [(key, text) for key, text in _texts(job) if "{{" in text]
@@ -84,6 +85,31 @@ def with_placeholders(described: Description) -> Description:
             for name in dict.fromkeys(name for text in left for name in known_in(text, job))
         ]
     return described.warn(*warnings)
+
+
+def _with_values_apart(described: Description) -> Description:
+    """The job with the TEXT of its `[sh, -c, TEXT]` reading from variables what it would run."""
+    job = described.job
+    words = job.command if isinstance(job.command, tuple) and is_own(described, "command") else ()
+    if not (job.variables and words and is_shell(f"#!{words[0]}")):
+        return described
+    from gpulane.job.shell_text import expanded, holes_in
+    from gpulane.job.shell_uses import CODE, INPUT, code_of_interpreters
+
+    if (at := next(code_of_interpreters(words, only_shells=True), INPUT)) == INPUT:
+        return described
+    variables = {
+        name: f"GPULANE_VALUE_{variable_of(name)}"
+        for name in known_in(words[at], job)
+        if _problem(job, name, CODE)
+    }
+    holes = holes_in(words[at], variables)
+    if not holes or any(_problem(job, hole.name, limit) for hole in holes for limit in hole.limits):
+        return described
+    settings = (f"{variable}={{{{{name}}}}}" for name, variable in variables.items())
+    text = expanded(words[at], variables, variables.__getitem__)
+    command = ("env", *settings, *words[:at], text, *words[at + 1 :])
+    return replace(described, job=replace(job, command=command))
 
 
 def left_as_text(job: Job) -> list[tuple[str, str]]:

@@ -6,6 +6,7 @@ No value is ever written into the text, so text that is misread here can't make 
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable
 from typing import Literal
 
@@ -13,7 +14,7 @@ from msgspec import Struct
 
 from gpulane.job import shell_uses
 from gpulane.job.model import PLACEHOLDER
-from gpulane.job.shell_uses import EXPANSION, HOLE, Limit
+from gpulane.job.shell_uses import ARGUMENTS, EXPANSION, HOLE, INPUT, Limit
 
 _Quoting = Literal["none", "double", "here"]
 
@@ -23,7 +24,9 @@ _ORDINARY = re.compile(r"[\w.,=+@%*?~!^-]+|.", re.DOTALL)
 _BLANK = re.compile(r"(?:[ \t]|\\\n)*(?:#[^\n]*)?")
 _REDIRECTION = re.compile(r"[0-9]*(<<<|<<-?|&>>?|[<>](?!\()[>&|]?)[ \t]*")
 _SEPARATOR = re.compile(r"\|\||&&|\|&?|[;&\n)]")
-_VARIABLE = re.compile(r"\w+|\{\w+\}")
+_VARIABLE = re.compile(r"\w+|[@*]")
+_NAME = re.compile(r"[A-Za-z_]\w*")
+_FUNCTION = re.compile(r"(?<![\w-])(?:function\s+([\w-]+)|([\w-]+)\s*\(\s*\))")
 _PARAMETER = re.compile(r"[#!]?(?:\w+|[-@*#?$!])?")
 _BRACE_RANGE = re.compile(rf"\{{[-\w{HOLE}]+\.\.[-\w.{HOLE}]+\}}")
 _BACKQUOTED = re.compile(r"(?:\\.|[^`\\])*", re.DOTALL)
@@ -49,12 +52,13 @@ class Hole(Struct):
 
 
 class _HereDocument(Struct):
-    """One whose text is yet to be read. Its placeholders get its `limits`."""
+    """One whose text is read after its line. Its placeholders get its `limits`."""
 
     mark: str
     start: int  # of the mark
     end: int
     strips_tabs: bool
+    within: list[_Find] = []  # once it has been read
     limits: list[Limit] = []
 
 
@@ -98,7 +102,12 @@ class _TextReader:
         self._text, self._names = text, names
         self._at, self._end, self._depth = 0, len(text), 0
         self._found: list[_Find] = []
-        self._assigned: dict[str, list[_Find]] = {}  # by the variable's name
+        # What each variable may hold, by its name, and whether that went through a command.
+        self._assigned: dict[str, list[tuple[_Find, bool]]] = defaultdict(list)
+        self._functions = {first or second for first, second in _FUNCTION.findall(text)}
+        self._piped: list[_Find] = []  # what may reach any command's input
+        self._read: set[str] = set()  # the variables that are read from an input
+        self._written: dict[str, list[_Find]] = defaultdict(list)  # by the file's name
         self._awaited: list[_HereDocument] = []
         self._test: list[_ShellWord] | None = None  # the words since an open [[
         self.edits: list[tuple[int, int, str]] = []  # further changes: start, end and new text
@@ -113,15 +122,30 @@ class _TextReader:
     def _follow_variables(self) -> None:
         """Limit a placeholder as the variables are that hold it, as in x={{v}}; eval "$x"."""
         references = [each for each in self._found if isinstance(each, _Reference)]
-        for limit in (shell_uses.CODE, shell_uses.ARITHMETIC):
-            ahead = [each.name for each in references if limit in each.limits]
-            seen = set()
-            while ahead:
-                if (name := ahead.pop()) not in seen:
-                    seen.add(name)
-                    for each in self._assigned.get(name, ()):
-                        each.limits.append(limit)
-                        ahead += [each.name] if isinstance(each, _Reference) else []
+        followed = (shell_uses.CODE, shell_uses.ARITHMETIC, shell_uses.VARIABLE_NAME)
+        ahead = [(e.name, limit) for e in references for limit in e.limits if limit in followed]
+        ahead += shell_uses.EVALUATED.items()
+        for name in self._read:
+            self._assigned[name] += [(each, True) for each in self._piped]
+        seen = set()
+        while ahead:
+            name, limit = use = ahead.pop()
+            for each, is_indirect in self._assigned[name] if use not in seen else ():
+                each.limits.append(shell_uses.CODE if is_indirect else limit)
+                ahead += [(each.name, each.limits[-1])] if isinstance(each, _Reference) else []
+            seen.add(use)
+
+    def _assign(self, name: str, finds: Iterable[_Find]) -> None:
+        self._assigned[name] += [(each, self._is_indirect(each)) for each in finds]
+
+    def _is_indirect(self, find: _Find) -> bool:
+        """As in $(( $(wc -l < {{file}}) )), where the value itself is not the number."""
+        return isinstance(find, _HereDocument) or find.depth > self._depth
+
+    def _refer(self, names: Iterable[str], *limits: Limit) -> None:
+        for name in names:
+            known = ARGUMENTS if name.isdigit() or name == "*" else name
+            self._found.append(_Reference(known, self._depth, [*limits]))
 
     # Commands.
 
@@ -130,20 +154,22 @@ class _TextReader:
         words: list[_ShellWord] = []
         pipeline = len(self._found)  # where the finds start that may reach this command's input
         compounds: list[tuple[str, int]] = []  # those that are open, each with its `pipeline`
-        writes_script = False
+        written: list[str] = []  # the files to which its output goes
         while self._take(_BLANK) and self._at < self._end:
             if redirection := self._take(_REDIRECTION):
-                writes_script |= self._redirection(redirection[1])
+                written += self._redirection(redirection[1])
             elif separator := self._take(_SEPARATOR):
-                self._judge(words, pipeline, writes_script)
+                self._judge(words, pipeline, written)
                 if separator[0] == "\n":
                     self._here_documents()
                 is_pattern_end = bool(compounds) and compounds[-1][0] == "case"
                 if separator[0] == ")" and is_nested and not is_pattern_end:
                     return
-                if separator[0] not in ("|", "|&") and (words or separator[0] != "\n"):
+                if separator[0] in ("|", "|&"):
+                    self._piped += self._found[pipeline:]
+                elif words or separator[0] != "\n":
                     pipeline = len(self._found)
-                words, writes_script = [], False
+                words, written = [], []
             else:
                 word = self._word()
                 is_first = all(each.source in _BEFORE_COMMAND for each in words)
@@ -156,31 +182,40 @@ class _TextReader:
                 if word.source.endswith(")") and re.fullmatch(
                     r"[\w-]*\(.*", word.source, re.DOTALL
                 ):
-                    self._judge([*words, word], pipeline, writes_script)
+                    self._judge([*words, word], pipeline, written)
                     words = [_ShellWord("!", "!", [])]
                 elif word.source == "{" and words and words[0].source == "function":
                     compounds.append((word.source, pipeline))
                     words = []
                 else:
                     words.append(word)
-        self._judge(words, pipeline, writes_script)
+        self._judge(words, pipeline, written)
 
-    def _judge(self, words: list[_ShellWord], pipeline: int, writes_script: bool) -> None:
+    def _judge(self, words: list[_ShellWord], pipeline: int, written: list[str]) -> None:
         """Limit the placeholders that this command takes for more than data."""
-        if writes_script:
-            self._limit(self._found[pipeline:], shell_uses.CODE)
-        if not self._found[pipeline:]:
-            return
-        arguments = {id(each) for word in words for each in word.within}
-        texts = [word.text for word in words]
-        for at, name in shell_uses.assignments(texts):
-            direct = (e for e in words[at].within if getattr(e, "depth", None) == self._depth)
-            self._assigned.setdefault(name, []).extend(direct)
-        for at, limit in shell_uses.limits_of(texts):
-            if at == shell_uses.INPUT:
-                self._limit((e for e in self._found[pipeline:] if id(e) not in arguments), limit)
+        finds, texts = self._found[pipeline:], [word.text for word in words]
+        for path in (*written, *shell_uses.files_written(texts)):
+            self._written[path.rpartition("/")[2]] += finds
+            if path.endswith((".sh", ".bash", ".py")):
+                self._limit(finds, shell_uses.CODE)
+        for name in shell_uses.files_run(texts):
+            self._limit(self._written[name], shell_uses.CODE)
+        for at, name in shell_uses.assignments(texts, self._functions):
+            if at == INPUT:
+                self._read.add(name)
             else:
-                self._limit(words[at].within, limit)
+                self._assign(name, words[at].within)
+        arguments = {id(each) for word in words for each in word.within}
+        for at, limit in shell_uses.limits_of(texts):
+            if at == INPUT:
+                self._limit((each for each in finds if id(each) not in arguments), limit)
+            else:
+                self._limit_word(words[at], limit)
+
+    def _limit_word(self, word: _ShellWord, limit: Limit) -> None:
+        self._limit(word.within, limit)
+        if limit is shell_uses.ARITHMETIC:  # where a name needs no $
+            self._refer(_NAME.findall(word.text), limit)
 
     def _follow_test(self, word: _ShellWord, is_first: bool) -> None:
         """Gather the words of a [[ ]], which go on past && and parentheses, and judge them."""
@@ -190,25 +225,27 @@ class _TextReader:
             self._test.append(word)
         elif self._test is not None:
             for at, limit in shell_uses.limits_in_test([each.text for each in self._test]):
-                self._limit(self._test[at].within, limit)
+                self._limit_word(self._test[at], limit)
             self._test = None
 
     def _limit(self, finds: Iterable[_Find], limit: Limit) -> None:
         for each in finds:
-            # As in $(( $(wc -l < {{file}}) )), where the value itself is not the number.
-            is_indirect = isinstance(each, _HereDocument) or each.depth > self._depth
-            is_eased = is_indirect and limit is shell_uses.ARITHMETIC
+            is_eased = limit is shell_uses.ARITHMETIC and self._is_indirect(each)
             each.limits.append(shell_uses.CODE if is_eased else limit)
+            if isinstance(each, _HereDocument):
+                self._limit(each.within, each.limits[-1])
 
-    def _redirection(self, operator: str) -> bool:
-        """Read what follows the operator. Gives whether that is a script which is written."""
+    def _redirection(self, operator: str) -> list[str]:
+        """Read what follows the operator. Gives the file, if that is one which is written."""
         start, word = self._at, self._word()
         if operator in ("<<", "<<-"):
             self._limit(word.within, _END_MARK)
             document = _HereDocument(word.text, start, self._at, operator == "<<-")
             self._awaited.append(document)
             self._found.append(document)
-        return ">" in operator and word.text.endswith((".sh", ".bash", ".py"))
+        elif operator == "<<<" or word.source.startswith("<("):
+            self._piped += word.within
+        return [word.text] if ">" in operator else []
 
     def _here_documents(self) -> None:
         """Read the here-documents that follow the line which has just ended."""
@@ -223,8 +260,10 @@ class _TextReader:
                 self._quoted_document(document)
             else:
                 self._until("", "here", _QUOTED)
+            document.within = self._found[first:]
+            self._piped += document.within
             for limit in document.limits:
-                self._limit(self._found[first:], limit)
+                self._limit(document.within, limit)
             self._at, self._end = last.end() if last else outer_end, outer_end
 
     def _quoted_document(self, document: _HereDocument) -> None:
@@ -313,7 +352,7 @@ class _TextReader:
         elif self._skip("("):
             self._substitution(is_indirect=True)
         elif named := self._take(_VARIABLE):
-            self._found.append(_Reference(named[0].strip("{}"), self._depth))
+            self._refer([named[0]])
         elif self._skip("{"):
             self._parameter(quoting)
         else:
@@ -321,19 +360,24 @@ class _TextReader:
 
     def _parameter(self, quoting: _Quoting) -> None:
         """Read what follows ${."""
-        self._take(_PARAMETER)
+        name = found[0] if (found := self._take(_PARAMETER)) else ""
+        if name.startswith("!") or self._text.startswith("@P", self._at):
+            self._refer([name.lstrip("!")], shell_uses.VARIABLE_NAME)
+        else:  # no variable is named #x, so its length is free
+            self._refer([name])
         if self._hole(_QUOTED):
             self._limit(self._found[-1:], shell_uses.AFTER_DOLLAR)
         first = len(self._found)
         if self._skip("["):
-            self._until("]", "double", _QUOTED)
+            self._refer(_NAME.findall(self._until("]", "double", _QUOTED)))
             self._limit(self._found[first:], shell_uses.VARIABLE_NAME)
         first = len(self._found)
-        if self._take(re.compile(":?[-=+?]")):
+        if operator := self._take(re.compile(":?[-=+?]")):
             is_bare = quoting == "none"
             self._until("}", "none" if is_bare else "double", _BARE if is_bare else _QUOTED)
+            self._assign(name, self._found[first:] if "=" in operator[0] else ())
         elif self._skip(":"):
-            self._until("}", "double", _QUOTED)
+            self._refer(_NAME.findall(self._until("}", "double", _QUOTED)))
             self._limit(self._found[first:], shell_uses.ARITHMETIC)
         else:  # a pattern, in which quotes count even within quotes
             self._until("}", "none", _BARE)
@@ -348,8 +392,7 @@ class _TextReader:
             depth += (character in "([") - (character in ")]")
             # Without the space, x-{{n}} would be x--1.
             spelling = f" {_QUOTED}" if self._text[self._at - 1] == "-" else _QUOTED
-            names = re.findall(r"[A-Za-z_]\w*", self._piece("here", spelling))
-            self._found += [_Reference(name, self._depth) for name in names]
+            self._refer(_NAME.findall(self._piece("here", spelling)))
             if not depth:
                 break
         self._limit(self._found[first:], shell_uses.ARITHMETIC)

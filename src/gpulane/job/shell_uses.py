@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 
 from msgspec import Struct
 
@@ -21,7 +21,7 @@ class Limit(Struct, frozen=True):
 
 _PLAIN = r"[\w.+:/@-]+"
 CODE = Limit(
-    _PLAIN,
+    r"[\w.+:/@=,%-]*",
     "in text that another shell or program runs as code",
     "Pass it as an argument of its own, or have that code read the variable $NAME.",
 )
@@ -54,12 +54,26 @@ _LEAD = re.compile(
 )
 _SHELL = re.compile(rf"(ba|da|a|k|z|t?c|fi)?sh|{EXPANSION}")  # such as "$SHELL"
 _PYTHON = re.compile(r"i?python[0-9.]*")
+_INTERPRETER = re.compile(f"{_SHELL.pattern}|{_PYTHON.pattern}")
 _TAKES_E = ("perl", "ruby", "node", "Rscript", "R", "julia", "lua")
-_RUNS_ITS_WORDS = ("eval", "trap", "alias", "ssh", "watch", "parallel", "tmux", "su")
+_RUNS_ITS_WORDS = ("eval", "trap", "alias", "ssh", "watch", "parallel", "tmux", "su", "compgen")
+_STARTS_ANOTHER = ("sudo", "srun", "xargs", "timeout", "env")  # whose options may have values
+# Programs with an option whose value they give to a shell.
+_CODE_OPTIONS = {
+    "script": "-[a-z]*c|--command",
+    "flock": "-c|--command",
+    "runuser": "-c|--command",
+    "sg": "-c",
+    "sbatch": "--wrap",
+    "gpulane": "-c|--command|--setup",
+}
 _TAKES_NAMES = ("read", "unset", "mapfile", "readarray", "getopts", "wait", "for", "select")
 _DECLARES = ("export", "declare", "typeset", "local", "readonly")
 _COMPARISONS = ("-eq", "-ne", "-lt", "-le", "-gt", "-ge")
 INPUT = -1  # stands for the command's standard input, among the positions of its words
+ARGUMENTS = "@"  # stands for $1, $2 and so on, among the names of variables
+# Variables whose values the shell itself evaluates.
+EVALUATED = {"PS4": CODE, "BASH_ENV": CODE, "RANDOM": ARITHMETIC, "OPTIND": ARITHMETIC}
 
 
 def limits_of(words: Sequence[str]) -> Iterator[tuple[int, Limit]]:
@@ -72,19 +86,46 @@ def limits_of(words: Sequence[str]) -> Iterator[tuple[int, Limit]]:
             yield at, Limit(None, VARIABLE_NAME.place, "Put 'env' or 'export' before it.")
     if first < len(words):
         yield from _of_program(words, first)
+        if any(word in _STARTS_ANOTHER for word in words[:first]):
+            for at in range(first + 1, len(words)):
+                yield from _of_program(words, at) if words[at] in ("ssh", *_CODE_OPTIONS) else ()
         if words[first] not in ("echo", "printf", "grep", "tee"):
-            yield from ((at, CODE) for at in code_of_interpreters(words))
+            code = list(code_of_interpreters(words))
+            pastes = "xargs" in words and any(re.match("-[Ii]|--replace", word) for word in words)
+            yield from ((at, CODE) for at in ([*code, INPUT] if code and pastes else code))
 
 
-def assignments(words: Sequence[str]) -> Iterator[tuple[int, str]]:
+def assignments(words: Sequence[str], functions: Container[str]) -> Iterator[tuple[int, str]]:
     """The positions of the words that give a variable its value, each with that variable."""
     first = _program_at(words)
     program = words[first] if first < len(words) else ""
-    if program == "for":
-        yield from ((at, words[first + 1]) for at in range(first + 3, len(words)))
+    rest = range(first + 1, len(words))
+    if program in ("for", "select") or (program == "printf" and "-v" in words[first:][:2]):
+        yield from ((at, words[first + 1 + (program == "printf")]) for at in rest[2:])
+    elif program == "set" or program in functions:
+        yield from ((at, ARGUMENTS) for at in rest)
+    elif program in ("read", "mapfile", "readarray"):
+        yield from ((INPUT, name) for name in (*words[first + 1 :], "REPLY", "MAPFILE"))
     for at, word in enumerate(words if program in _DECLARES else words[:first]):
-        if found := re.match(r"(\w+)\+?=", word):
+        if found := re.match(r"(\w+)(\[.*\])?\+?=", word):
             yield at, found[1]
+
+
+def files_run(words: Sequence[str]) -> Iterator[str]:
+    """The names of the files that the command may run as scripts."""
+    program, *rest = words[_program_at(words) :] or [""]
+    name = program.rpartition("/")[2]
+    if name in (".", "source", "sbatch", "qsub") or _INTERPRETER.fullmatch(name):
+        name = next((word for word in rest if word[:1] != "-"), "").rpartition("/")[2]
+    elif "/" not in program:
+        return
+    yield name
+
+
+def files_written(words: Sequence[str]) -> Sequence[str]:
+    """The files to which the command copies its input."""
+    first = _program_at(words)
+    return words[first + 1 :] if "tee" in words[first:][:1] else ()
 
 
 def _program_at(words: Sequence[str]) -> int:
@@ -106,6 +147,10 @@ def _of_program(words: Sequence[str], first: int) -> Iterator[tuple[int, Limit]]
     options = "".join(words[at] for at in rest if re.fullmatch(r"-\w+", words[at]))
     if program in _RUNS_ITS_WORDS:
         yield from ((at, CODE) for at in (*rest, INPUT))
+    elif option := _CODE_OPTIONS.get(program):
+        for at in rest:
+            if re.fullmatch(option, words[at - 1]) or re.match(f"({option})=", words[at]):
+                yield at, CODE
     elif program == "let" or (program in _DECLARES and "i" in options):
         yield from ((at, ARITHMETIC) for at in rest)
     elif program in _DECLARES:
@@ -139,7 +184,7 @@ def code_of_interpreters(words: Sequence[str], *, only_shells: bool = False) -> 
     for start, word in enumerate(words):
         program = word.rpartition("/")[2]
         if _SHELL.fullmatch(program):
-            flag, with_value = "-[a-z]*c[a-z]*", "[-+][a-z]*[oO]"
+            flag, with_value = "-[a-z]*c[a-z]*", "[-+][a-z]*[oO]|--rcfile|--init-file"
         elif _PYTHON.fullmatch(program) and not only_shells:
             flag, with_value = "-[A-Za-z]*c", "-[WX]"
         elif program in _TAKES_E and not only_shells:
