@@ -64,7 +64,6 @@ _CODE_OPTIONS = {
     "flock": "-c|--command",
     "runuser": "-c|--command",
     "sg": "-c",
-    "sbatch": "--wrap",
     "gpulane": "-c|--command|--setup",
 }
 _TAKES_NAMES = ("read", "unset", "mapfile", "readarray", "getopts", "wait", "for", "select")
@@ -86,6 +85,7 @@ def limits_of(words: Sequence[str]) -> Iterator[tuple[int, Limit]]:
             yield at, Limit(None, VARIABLE_NAME.place, "Put 'env' or 'export' before it.")
     if first < len(words):
         yield from _of_program(words, first)
+        yield from _values_of("--wrap", words, first)  # as a scheduler's client takes a command
         if any(word in _STARTS_ANOTHER for word in words[:first]):
             for at in range(first + 1, len(words)):
                 yield from _of_program(words, at) if words[at] in ("ssh", *_CODE_OPTIONS) else ()
@@ -115,7 +115,7 @@ def files_run(words: Sequence[str]) -> Iterator[str]:
     """The names of the files that the command may run as scripts."""
     program, *rest = words[_program_at(words) :] or [""]
     name = program.rpartition("/")[2]
-    if name in (".", "source", "sbatch", "qsub") or _INTERPRETER.fullmatch(name):
+    if name in (".", "source") or _INTERPRETER.fullmatch(name):
         name = next((word for word in rest if word[:1] != "-"), "").rpartition("/")[2]
     elif "/" not in program:
         return
@@ -148,9 +148,7 @@ def _of_program(words: Sequence[str], first: int) -> Iterator[tuple[int, Limit]]
     if program in _RUNS_ITS_WORDS:
         yield from ((at, CODE) for at in (*rest, INPUT))
     elif option := _CODE_OPTIONS.get(program):
-        for at in rest:
-            if re.fullmatch(option, words[at - 1]) or re.match(f"({option})=", words[at]):
-                yield at, CODE
+        yield from _values_of(option, words, first)
     elif program == "let" or (program in _DECLARES and "i" in options):
         yield from ((at, ARITHMETIC) for at in rest)
     elif program in _DECLARES:
@@ -174,6 +172,13 @@ def _of_program(words: Sequence[str], first: int) -> Iterator[tuple[int, Limit]]
         given = [at + 1 for at in rest[:-1] if re.fullmatch("-[a-zE]*e", words[at])]
         operands = [at for at in rest if words[at][:1] != "-" and words[at - 1] not in ("-v", "-F")]
         yield from ((at, CODE) for at in given or (operands[:1] if "f" not in options else ()))
+
+
+def _values_of(option: str, words: Sequence[str], first: int) -> Iterator[tuple[int, Limit]]:
+    """The values of an option that takes code."""
+    for at in range(first + 1, len(words)):
+        if re.fullmatch(option, words[at - 1]) or re.match(f"({option})=", words[at]):
+            yield at, CODE
 
 
 def code_of_interpreters(words: Sequence[str], *, only_shells: bool = False) -> Iterator[int]:
