@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 import gpulane
-from gpulane.client.executor import jobs, pool
+from gpulane.client.executor import jobs, pool, workers
 from tests.harness import is_alive, until
 
 
@@ -257,6 +257,14 @@ def test_the_time_limit_is_each_call_s(client):
         assert job_of(executor) == job
 
 
+@pytest.mark.parametrize(
+    ("left_s", "call_s", "expected_s"),
+    [(60, None, 30), (600, None, 120), (14_400, None, 1440), (14_400, 600, 13_800)],
+)
+def test_how_long_a_worker_on_a_cluster_takes_calls(left_s, call_s, expected_s):
+    assert workers.serving_s(left_s, call_s) == expected_s
+
+
 def test_a_site_that_takes_only_one_job_still_runs_all_calls(client, monkeypatch):
     holder, asked = client.submit(command="sleep 600", gpus=2), []
 
@@ -319,6 +327,8 @@ def test_inputs_outputs_and_setup(client):
         ({"inputs": ["absent"]}, gpulane.BadInput, "doesn't exist"),
         ({"call_time": "1m"}, gpulane.BadInput, "needs a 'time'"),
         ({"on": "nowhere"}, gpulane.BadInput, "nowhere"),
+        ({"on": 4}, TypeError, "max_workers=4"),
+        ({"initializer": print}, gpulane.BadInput, "functools.cache"),
         ({"max_workers": 0}, ValueError, "greater than 0"),
     ],
 )

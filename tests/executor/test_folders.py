@@ -5,8 +5,10 @@ import marshal
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
 from queue import SimpleQueue
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -15,6 +17,7 @@ from hypothesis import strategies as st
 from gpulane.client.executor import links
 from gpulane.client.executor.far import wire
 from gpulane.client.executor.far.wire import Letter
+from gpulane.client.executor.workers import PoolWorker
 from gpulane.transport.shell import Transport
 from testbed.install import micromamba
 from tests.harness import PATIENCE_S, until
@@ -92,3 +95,17 @@ def test_a_relay_passes_letters_both_ways_and_leaves_nothing(tmp_path, monkeypat
     assert folder.silence_s() < 60
     relay.close()
     until(lambda: not path.exists())
+
+
+def test_a_call_is_not_handed_on_if_an_outage_may_have_lost_word_of_its_start(tmp_path):
+    relay = links.RelayLink(
+        lambda: (links.line_to_folder(Transport(), str(tmp_path / "folder"), 60), b""), b"", print
+    )
+    jobs = SimpleNamespace(way="shared", orders={"patience": 600})
+    worker = PoolWorker(SimpleNamespace(jobs=jobs, lock=threading.RLock(), is_aborted=False), 1)
+    worker._is_over, before = True, relay.openings
+    assert worker._answer_through_relay(relay, before) == (None, False)
+    relay._outbox.put(None)  # which ends the relay, and its folder with it
+    until(lambda: relay.openings > before)
+    assert worker._answer_through_relay(relay, before) == (None, True)
+    relay.close()

@@ -21,7 +21,7 @@ BUSY = """
 def test_a_script_s_own_classes_globals_and_modules(user, program):
     user.write("helpers.py", "def triple(n): return 3 * n")
     program("""
-    import dataclasses, enum, functools, inspect, multiprocessing, helpers
+    import dataclasses, enum, functools, inspect, multiprocessing, pickle, helpers
     SCALE, MODEL = 2, None
 
     class Mode(enum.Enum):
@@ -47,6 +47,13 @@ def test_a_script_s_own_classes_globals_and_modules(user, program):
         with multiprocessing.get_context(method).Pool(1) as processes:
             return processes.map(helpers.triple, [1, 2])
 
+    def square(n):
+        return n * n
+
+    def checkpoint(score):
+        with multiprocessing.get_context("fork").Pool(1) as processes:
+            return pickle.dumps((score, processes.map(square, [3]), processes.map(fibonacci, [9])))
+
     with gpulane.Executor() as executor:
         call = lambda *args: executor.submit(*args).result()
         score = call(lambda score: Score(score.scaled()), Score(2))
@@ -54,6 +61,9 @@ def test_a_script_s_own_classes_globals_and_modules(user, program):
         assert score == Score(4) and score.mode is Mode.FAST and score.scaled() == 40
         assert call(lambda: fibonacci(80)) == fibonacci(80)
         assert call(load) == call(load)
+        for _ in range(2):
+            assert pickle.loads(call(checkpoint, Score(1))) == (Score(1), [9], [34])
+            assert call(square, 2) == 4
         assert call(in_a_pool, "fork") == call(in_a_pool, "spawn") == [3, 6]
         assert call(lambda: (os.getcwd(), sys.executable)) == (os.getcwd(), sys.executable)
         assert call(lambda: inspect.getsource(load)) == inspect.getsource(load)

@@ -42,7 +42,7 @@ class Executor(concurrent.futures.Executor):
     Workers start on demand, up to `max_workers`, and end after `idle_timeout` without a call or
     `client_timeout` without word from this program. Each runs its calls in one process, which is
     replaced after `max_tasks_per_child` of them. With `time`, a worker on a cluster takes calls
-    while `call_time` is left, which is nine tenths by default.
+    while `call_time` is left, which by default is nearly all of it.
     """
 
     def __init__(
@@ -58,6 +58,8 @@ class Executor(concurrent.futures.Executor):
         force: bool = False,
         **keys: object,
     ) -> None:
+        if isinstance(on, int):  # the place of max_workers in the standard executors
+            raise TypeError(f"the first argument is a target. Did you mean max_workers={on}?")
         counts = {"max_workers": max_workers, "max_tasks_per_child": max_tasks_per_child}
         for name, count in counts.items():
             if count is not None and not isinstance(count, int):

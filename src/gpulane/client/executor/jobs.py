@@ -49,6 +49,9 @@ _UNFIT = {
     **dict.fromkeys(("command", "commands", "args"), "its workers run the functions you submit"),
     **dict.fromkeys(("array", "sweep", "pack"), "use its map() for many calls"),
     **dict.fromkeys(("retries", "resume"), "it never runs a call twice"),
+    **dict.fromkeys(
+        ("initializer", "initargs"), "have the calls use a function with functools.cache"
+    ),
     "max_parallel": "use max_workers",
     "ports": "'gpulane forward' reaches a worker's job",
 }

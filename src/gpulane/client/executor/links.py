@@ -170,7 +170,7 @@ class RelayLink:
         self._changed = threading.Condition()
         self._latest: dict[int, Letter] = {}  # for each worker, in case it was lost on the way
         self._outbox: SimpleQueue[Letter | None] = SimpleQueue()
-        self._asked = self._answered = 0
+        self._asked = self._answered = self.openings = 0
         self._closed = threading.Event()
         self.broken_at: float | None = None
         self.trouble = ""  # why it is broken
@@ -224,6 +224,7 @@ class RelayLink:
             raise
         with self._changed:
             self._outbox, self.broken_at = SimpleQueue(), None
+            self.openings += 1
             for letter in self._latest.values():
                 self._outbox.put(letter)
             if self._closed.is_set():

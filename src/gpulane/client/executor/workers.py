@@ -25,8 +25,16 @@ if TYPE_CHECKING:
 _LOOK_S = 1
 _QUIET_S = 20  # in the queue, before the user is told
 _END_PATIENCE_S = 60
+_WARM_UP_S = 120  # for imports and a model, which would be in vain if no further call followed
 _FALSE_STARTS = 3
 _REFUSALS = 3  # of the way into a running task, before it counts as closed
+
+
+def serving_s(left_s: float, call_s: float | None) -> float:
+    """For how long a worker takes further calls, if it comes up with `left_s` of its time left."""
+    if call_s:
+        return left_s - call_s
+    return max(left_s / 10, min(left_s / 2, _WARM_UP_S))
 
 
 class PoolWorker:
@@ -229,9 +237,8 @@ class PoolWorker:
     def _serve(self) -> None:
         pool, job = self._pool, self._jobs.job
         if job.time_s and not self._jobs.times_calls:
-            usable_s = job.time_s - (job.grace_s or 0)
-            age_s = float(self._inbox[0].body)
-            self._fit_until = time.monotonic() - age_s + usable_s - (pool.call_s or usable_s * 0.9)
+            left_s = job.time_s - (job.grace_s or 0) - float(self._inbox[0].body)
+            self._fit_until = time.monotonic() + serving_s(left_s, pool.call_s)
         pool.has_begun(self)
         while call := pool.take(self, pool.idle_s):
             try:
@@ -242,17 +249,24 @@ class PoolWorker:
             del call
         assert self._link
         self._link.send(Letter(wire.END, self._id, self._number + 1))
+        is_old = time.monotonic() >= self._fit_until
+        if is_old and self._number > 1 and not pool.call_s and pool.is_needed():
+            self._jobs.notify(
+                "a worker has made way for a new job, since a call may need nearly all of 'time'. "
+                "If calls are shorter, give call_time=, and workers serve for longer"
+            )
 
     def _hand_over(self, call: PendingCall) -> None:
         """Have the call run, and settle its future. One that surely never began waits again."""
         assert self._link
         self._number += 1
+        openings = self._link.openings if isinstance(self._link, RelayLink) else 0
         self._link.send(Letter(wire.CALL, self._id, self._number, call.body(self._surroundings)))
         self._surroundings = call.surroundings
         if isinstance(self._link, WorkerSocket):
             answer, may_have_begun = self._answer_on_socket(self._link)
         else:
-            answer, may_have_begun = self._answer_through_relay(self._link)
+            answer, may_have_begun = self._answer_through_relay(self._link, openings)
         failed = f"the call failed in job {self.job}"
         if answer and answer.kind == wire.RESULT:
             self._pool.is_free(self)
@@ -283,8 +297,11 @@ class PoolWorker:
             self._last_taken = letter.number
         return letter, not (link.has_unread or self._is_left_untaken())
 
-    def _answer_through_relay(self, link: RelayLink) -> tuple[Letter | None, bool]:
-        """As `_answer_on_socket`. Raises WorkerFailed once the worker must have given up."""
+    def _answer_through_relay(self, link: RelayLink, openings: int) -> tuple[Letter | None, bool]:
+        """As `_answer_on_socket`. Raises WorkerFailed once the worker must have given up.
+
+        `openings` is the link's count from before the call was sent.
+        """
         has_begun = is_settled = False
         try:
             while not self._is_left_untaken():
@@ -295,8 +312,8 @@ class PoolWorker:
                                 return letter, True
                             has_begun = True
                             link.is_answered(self._id)
-                    if is_settled:
-                        return None, has_begun
+                    if is_settled:  # in an outage the folder may have gone, with word of the call
+                        return None, has_begun or link.openings != openings
                     if self._is_over and (self._way == "own" or self._pool.is_aborted):
                         return None, True  # its folder has gone with it
                     if time.monotonic() > self._gone_by:

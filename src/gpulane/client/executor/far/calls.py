@@ -23,6 +23,7 @@ SENT_NAME = "_gpulane.calls"  # this module's name in a worker
 _CLASSES: Any = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID  # those that travel by value
 _CLASS_IDS: Any = cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_CLASS
 _CACHED: Any = type(functools.cache(id))
+_NAMED = type, FunctionType, _CACHED
 _FUNCTIONS_KEPT = 16
 _LENGTH_BYTES = 8
 _MISSING_MODULE = """
@@ -88,6 +89,19 @@ class _CallUnpickler(pickle.Unpickler):
         return globals()[name] if is_this else super().find_class(module, name)
 
 
+def _load_with_script(stream: io.BytesIO) -> tuple[Any, dict[str, object]]:
+    """A value, and the functions and classes of the client's script that came with it, by name."""
+    unpickler = _CallUnpickler(stream)
+    value = unpickler.load()
+    return value, {
+        each.__name__: each
+        for each in unpickler.memo.copy().values()  # type: ignore[attr-defined]
+        if issubclass(type(each), _NAMED)
+        and getattr(each, "__module__", None) == "__main__"
+        and each.__qualname__.isidentifier()
+    }
+
+
 def dumps(value: object) -> bytes:
     stream = io.BytesIO()
     _CallPickler(stream, pickle.HIGHEST_PROTOCOL).dump(value)
@@ -119,7 +133,7 @@ class CallRunner:
         self._unapplied, self._pid = surroundings, os.getpid()
         self._own_path, self._start = list(sys.path), os.getcwd()
         self._modules = ""  # the folder of those that the client has sent
-        self._functions: dict[bytes, FunctionType] = {}
+        self._functions: dict[bytes, tuple[FunctionType, dict[str, object]]] = {}
         with suppress(Exception):
             faulthandler.enable()
 
@@ -129,11 +143,13 @@ class CallRunner:
             self._apply(next_part(body) or self._unapplied)
             known = set(_CLASSES)
             try:
-                called = self._function(next_part(body))
-                rows, keywords = _CallUnpickler(body).load()
+                called, named = self._function(next_part(body))
+                (rows, keywords), passed = _load_with_script(body)
             finally:
                 body.close()  # which frees its memory for the call
                 _clients_classes.update(set(_CLASSES) - known)
+            # Where plain pickle looks for them, as in torch.save or a multiprocessing pool.
+            vars(sys.modules["__main__"]).update(passed | named)
             for row in rows:
                 values.append(called(*row, **keywords))
         except BaseException as error:
@@ -149,14 +165,15 @@ class CallRunner:
             note = "gpulane: the function returned, but its result can't be pickled.\n"
             return dumps(([], _failure(error, note)))
 
-    def _function(self, pickled: bytes) -> Any:
+    def _function(self, pickled: bytes) -> tuple[Any, dict[str, object]]:
         """A plain function is kept, so that its globals last as those of a module would."""
-        function = self._functions.pop(pickled, None) or loads(pickled)
+        kept = self._functions.pop(pickled, None)
+        function, named = kept or _load_with_script(io.BytesIO(pickled))
         if type(function) is FunctionType and not function.__closure__:
-            self._functions[pickled] = function
+            self._functions[pickled] = function, named
             if len(self._functions) > _FUNCTIONS_KEPT:
                 del self._functions[next(iter(self._functions))]
-        return function
+        return function, named
 
     def _apply(self, surroundings: bytes) -> None:
         """Take on the client's search path, arguments, modules and source lines."""
