@@ -250,10 +250,15 @@ def test_a_queued_worker_holds_up_nothing_and_leaves_no_job(client, gate):
 
 @pytest.mark.long
 def test_the_time_limit_is_each_call_s(client):
+    def exit_when_told():
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        time.sleep(600)
+
     with gpulane.Executor(max_workers=1, time="3s") as executor:
         job = job_of(executor)
         with pytest.raises(gpulane.WorkerFailed, match="time limit of 3 s"):
             executor.submit(time.sleep, 600).result()
+        assert "time limit of 3 s" in str(executor.submit(exit_when_told).exception())
         assert job_of(executor) == job
 
 

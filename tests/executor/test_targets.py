@@ -31,6 +31,7 @@ EVERYWHERE = """
 """
 NOTING = """
     def note(name, seconds=0):
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
         with open(name, "a") as file:
             print(os.environ["GPULANE_JOB"], file=file)
         time.sleep(seconds)

@@ -134,11 +134,12 @@ class CallRunner:
         self._own_path, self._start = list(sys.path), os.getcwd()
         self._modules = ""  # the folder of those that the client has sent
         self._functions: dict[bytes, tuple[FunctionType, dict[str, object]]] = {}
+        self.wants_exit = False  # the last call raised SystemExit
         with suppress(Exception):
             faulthandler.enable()
 
     def run(self, body: io.BytesIO) -> bytes:
-        values, failure = [], None
+        values, failure, self.wants_exit = [], None, False
         try:
             self._apply(next_part(body) or self._unapplied)
             known = set(_CLASSES)
@@ -153,7 +154,7 @@ class CallRunner:
             for row in rows:
                 values.append(called(*row, **keywords))
         except BaseException as error:
-            failure = _failure(error)
+            failure, self.wants_exit = _failure(error), isinstance(error, SystemExit)
         for stream in sys.stdout, sys.stderr:
             with suppress(Exception):
                 stream.flush()
@@ -223,7 +224,10 @@ def _picklable(value: object) -> object:
 
 
 def serve(channel: int, surroundings: bytes) -> None:
-    """Run each call that comes from the worker, until it hangs up."""
+    """Run each call that comes from the worker, until it hangs up.
+
+    The number of an answer says whether the call raised SystemExit.
+    """
 
     def let_go() -> None:  # or a data loader's process would hide this one's death
         os.dup2(null := os.open(os.devnull, os.O_RDWR), channel, inheritable=False)
@@ -235,4 +239,6 @@ def serve(channel: int, surroundings: bytes) -> None:
         while call := wire.receive(stream):
             body = io.BytesIO(call.body)
             del call
-            wire.send(channel, wire.Letter(wire.RESULT, body=runner.run(body)))
+            outcome = runner.run(body)
+            wire.send(channel, wire.Letter(wire.RESULT, number=runner.wants_exit, body=outcome))
+            del outcome

@@ -259,7 +259,11 @@ class _Supervisor:
                 deadline, is_late = deadline + (grace_s or _KILL_DELAY_S), True
                 name = self._orders["signal"]
                 (os.killpg if name == "TERM" else os.kill)(child.pid, getattr(signal, "SIG" + name))
-        if self._child and (answer := child.answer()):
+        answer = child.answer() if self._child else None
+        # A SystemExit from a handler of the signal to stop would end the client without a word.
+        if answer and answer.number and not (is_late or self._is_stopping):
+            self._wait(_STOP_LAG_S)
+        if answer and not (answer.number and (is_late or self._is_stopping)):
             return wire.RESULT, answer.body
         code = self.end_child(_KILL_DELAY_S)
         if is_late:
