@@ -16,7 +16,7 @@ EVERYWHERE = """
         print("from a call")
         return os.environ["GPULANE_JOB"], os.getpid(), os.environ["GPULANE_GPU_UUIDS"]
 
-    with gpulane.Executor(max_workers=1) as executor:
+    with gpulane.Executor(max_workers=1, native=limit) as executor:
         first, failed, died = map(executor.submit, [where, helpers.fail, lambda: os._exit(3)])
         assert first.result()[2].startswith("GPU-")
         assert type(failed.exception()) is helpers.Diverged
@@ -25,6 +25,7 @@ EVERYWHERE = """
         if stays:
             assert executor.submit(where).result() == executor.submit(where).result()
             assert executor.submit(where).result()[0] == first.result()[0]
+            assert executor._pool.jobs.usable_s("1") == (7200 if limit else None)
             data = os.urandom(3 << 20)
             assert executor.submit(bytes, data).result() == data
     assert states() == (["succeeded"] if stays else ["succeeded", "succeeded", "failed"])
@@ -37,6 +38,7 @@ NOTING = """
         time.sleep(seconds)
         return os.environ["GPULANE_JOB"]
 """
+LIMITS = {"slurm": ["--time=120"], "gridengine": ["-l h_rt=2:00:00"]}  # as if they were the site's
 CUT = 'for s in /tmp/gpulane-ssh-$(id -u)/*; do ssh -S "$s" -O exit "$TEST_SSH"; done'
 
 
@@ -50,7 +52,8 @@ def test_calls_errors_and_crashes(site, program):  # noqa: F811
     if site.env["GPULANE_TARGET"] in ("hpc", "box", "kubernetes"):
         make_a_mac(site)
     site.write("helpers.py", HELPERS)
-    program(f"    stays = {site.scheduler != 'dirac'}{EVERYWHERE}")
+    limit = {name: words for name, words in LIMITS.items() if name == site.scheduler} or None
+    program(f"    stays, limit = {site.scheduler != 'dirac'}, {limit}{EVERYWHERE}")
     assert "from a call" in site.gpulane("logs", "1").stdout
     assert site.json("files", "1") == [] and not list(site.home.glob("executors/*"))
 

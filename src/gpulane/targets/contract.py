@@ -196,6 +196,10 @@ class Target(ABC, Generic[H, R]):
         """A folder that all nodes see, and the way to a host that has it. It may start with ~."""
         return None
 
+    def given_time_s(self, job: StoredJob) -> int | None:
+        """The time limit that the site has given a running job with no `time`, if it tells."""
+        return None
+
     def tidy(self, job: StoredJob) -> None:
         """Remove what only running needed.
 

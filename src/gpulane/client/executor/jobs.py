@@ -221,6 +221,16 @@ class WorkerJobs:
             return replace(job, discard=(*job.discard, OWN_FOLDER))
         return replace(job, inputs=(*job.inputs, folder)) if way == "once" else job
 
+    def usable_s(self, id: str) -> int | None:
+        """For how long a running worker on a cluster may last, by `time` or the site's limit."""
+        if self.times_calls:
+            return None
+        if self.job.time_s:
+            return self.job.time_s - (self.job.grace_s or 0)
+        with suppress(GpulaneError), self.context() as context:
+            return context.target(context.named(self.on).entry).given_time_s(context.store.find(id))
+        return None
+
     def cancel(self, id: str) -> None:
         with suppress(GpulaneError):  # without its client, a worker ends by itself
             self.client.cancel(id, wait=False)

@@ -235,10 +235,10 @@ class PoolWorker:
     # Serving.
 
     def _serve(self) -> None:
-        pool, job = self._pool, self._jobs.job
-        if job.time_s and not self._jobs.times_calls:
-            left_s = job.time_s - (job.grace_s or 0) - float(self._inbox[0].body)
-            self._fit_until = time.monotonic() + serving_s(left_s, pool.call_s)
+        pool, began = self._pool, time.monotonic()
+        if usable_s := self._jobs.usable_s(self.job):
+            age_s = float(self._inbox[0].body)
+            self._fit_until = began + serving_s(usable_s - age_s, pool.call_s)
         pool.has_begun(self)
         while call := pool.take(self, pool.idle_s):
             try:
@@ -252,8 +252,8 @@ class PoolWorker:
         is_old = time.monotonic() >= self._fit_until
         if is_old and self._number > 1 and not pool.call_s and pool.is_needed():
             self._jobs.notify(
-                "a worker has made way for a new job, since a call may need nearly all of 'time'. "
-                "If calls are shorter, give call_time=, and workers serve for longer"
+                "a worker has made way for a new job, since a call may need nearly all of a job's "
+                "time. If calls are shorter, give time= and call_time=, and workers serve longer"
             )
 
     def _hand_over(self, call: PendingCall) -> None:

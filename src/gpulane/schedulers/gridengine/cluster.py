@@ -203,7 +203,7 @@ def _instance(
             for key, value in sorted(values.items())
             if key in cluster.complexes and cluster.complexes[key].requestable == "FORCED"
         ),
-        most_time_s=_seconds(values.get("h_rt")),
+        most_time_s=seconds(values.get("h_rt")),
     )
 
 
@@ -246,7 +246,7 @@ def size_mib(text: str | None) -> int | None:
     return round(amount * scales.get(unit, bare)) or None
 
 
-def _seconds(text: str | None) -> int | None:
+def seconds(text: str | None) -> int | None:
     """Read `[DAYS:]HOURS:MINUTES:SECONDS`. None for `infinity`."""
     if not re.fullmatch(r"\d+(:\d+){0,3}", text or ""):
         return None

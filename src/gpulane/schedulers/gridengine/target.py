@@ -73,7 +73,9 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
         return ArrayPlan(
             handle=GridEngineHandle(
                 extra=GridEngineExtra(
-                    request.tag(run), chosen.wall_time_s or run.job.written_time_s
+                    request.tag(run),
+                    chosen.wall_time_s or run.job.written_time_s,
+                    chosen.most_time_s,
                 ),
                 is_judged=bool(found.instances) and not (run.job.as_written or chosen.is_site_word),
             ),
@@ -105,6 +107,12 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
                 finding = f"the site wants a project. It has: {', '.join(projects)}"
                 return [SiteAdvice(finding, ("--project", name))]
         return [SiteAdvice(f"the site refuses a trial job with one GPU: {said}")]
+
+    def given_time_s(self, job: StoredJob) -> int | None:
+        handle = self.handle_of(job)
+        said = self.ask_accounts(f"qstat -j {','.join(handle.ids)}")
+        asked = re.search(r"^hard.resource_list.*[ ,]h_rt=([\d:]+)", said, re.MULTILINE)
+        return (asked and cluster.seconds(asked[1])) or handle.extra.queue_time_s
 
     def queue_script(self, handles: Sequence[GridEngineHandle]) -> str:
         return queue.QUERY

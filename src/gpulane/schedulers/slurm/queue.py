@@ -16,6 +16,7 @@ from gpulane.targets.outcome import Phase
 _MINE = 'squeue --noheader --all --states=all --user="$(id -u)"'
 QUERY = f"{_MINE} --format='%F|%K|%T|%S|%r|%Z|%o'"
 SCRIPTS = f"{_MINE} --sort=i --format='%F %o'"
+TIME_LIMITS = f"{_MINE} --format='%l|%Z|%o'"
 ALL_CLUSTERS = "$(sacctmgr --noheader --parsable2 show clusters format=Cluster)"
 # A job's folder is its working folder in Slurm, and holds its script. Either gives the token.
 _TOKEN = re.compile(r"/\d+-(\w+)(?:\||/job\.\d+\.sbatch\b|$)")
@@ -108,6 +109,12 @@ def expected_start(output: str, token: str) -> str | None:
     own = [row for row in rows if len(row) == 5 and _token(row[4]) == token]
     starts = [row[3] for row in own if row[2] == "PENDING"]
     return min((start for start in starts if start[:1].isdecimal()), default=None)
+
+
+def time_limit(output: str, token: str) -> str:
+    """This job's limit in the output of TIME_LIMITS, as Slurm writes it."""
+    rows = (line.strip().partition("|") for line in output.splitlines())
+    return next((limit for limit, _, paths in rows if _token(paths) == token), "")
 
 
 def history_query(ids: Sequence[str], clusters: str | None) -> str:

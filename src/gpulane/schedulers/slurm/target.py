@@ -216,6 +216,11 @@ class SlurmTarget(ArrayTarget[SlurmHandle]):
             "done"
         )
 
+    def given_time_s(self, job: StoredJob) -> int | None:
+        handle = self.handle_of(job)
+        limits = self.ask_accounts(on_clusters(handle.clusters, queue.TIME_LIMITS))
+        return nodes.seconds(queue.time_limit(limits, handle.token))
+
     def may_overlap(self, job: StoredJob) -> bool:
         return True
 

@@ -91,11 +91,11 @@ class _CallUnpickler(pickle.Unpickler):
 
 def _load_with_script(stream: io.BytesIO) -> tuple[Any, dict[str, object]]:
     """A value, and the functions and classes of the client's script that came with it, by name."""
-    unpickler = _CallUnpickler(stream)
+    unpickler: Any = _CallUnpickler(stream)
     value = unpickler.load()
     return value, {
         each.__name__: each
-        for each in unpickler.memo.copy().values()  # type: ignore[attr-defined]
+        for each in unpickler.memo.copy().values()
         if issubclass(type(each), _NAMED)
         and getattr(each, "__module__", None) == "__main__"
         and each.__qualname__.isidentifier()
