@@ -83,6 +83,7 @@ def listed(value: object) -> list[Any]:
 
 def in_rule_s_terms(advice: str) -> str:
     """gpulane's advice with resources for its flags. Snakemake has another --force."""
+    advice = advice.replace("add --simulate ", "set GPULANE_SIMULATE=").replace("--gpus 0", "gpu=0")
     flags = rf"--({'|'.join(_RESOURCE_OF_FLAG)})(?![\w-])"
     return re.sub(flags, lambda found: _RESOURCE_OF_FLAG[found[1]], advice)
 

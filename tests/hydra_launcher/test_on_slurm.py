@@ -35,7 +35,6 @@ def packages():
 
 
 def test_runs_get_the_cards_that_they_ask_for(user):
-    assert "add +hydra.launcher.force=true" in sweep(user, "hydra.launcher.gpus=9", code=1)
     printed = sweep(user, "do=nothing,die", "hydra.launcher.gpus={model:A100}", code=1)
     assert "#1 : do=die failed" in printed
     first, second = user.status("1")["tasks"]

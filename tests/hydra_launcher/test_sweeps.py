@@ -81,6 +81,15 @@ def test_overrides_are_shown_under_their_own_names():
     assert rows_of([overrides]) == [shown | {"a_b": "[1,2]", "cfg.a.b": "'x=y'"}]
 
 
+def test_advice_names_overrides():
+    from hydra_plugins.gpulane_launcher._batch import in_hydra_s_terms
+
+    assert in_hydra_s_terms("add --simulate T4:2, --gpus 0 or --force. Raise --time.") == (
+        "set GPULANE_SIMULATE=T4:2, hydra.launcher.gpus=0 or +hydra.launcher.force=true. "
+        "Raise hydra.launcher.time."
+    )
+
+
 def test_the_config_has_every_key_that_a_sweep_leaves_free():
     from hydra_plugins.gpulane_launcher import _GPU_KEYS, _KEYS
 
@@ -109,6 +118,18 @@ def test_a_run_that_fails_stops_no_other_and_is_reported(user):
     assert last.endswith("\nValueError: the loss is nan\n")
     assert (folder_of(user, 0) / "ended").read_text() == "FAILED"
     assert "the loss is nan" in user.gpulane("why", "1").stdout
+
+
+@pytest.mark.long
+def test_nothing_is_unpickled_from_a_folder_that_took_the_batch_s_place(user):
+    process = start(user, "do=wait")
+    until(lambda: list(user.folder.glob("runs/*/0/seen.json")))
+    (folder,) = user.folder.glob("runs/*/.gpulane/*")
+    folder.rename(user.folder / "moved")
+    folder.mkdir()
+    user.write("go", "")
+    assert "#0 : do=wait failed" in "".join(process.communicate())
+    assert (folder / "0.pickle").exists()
 
 
 @pytest.mark.long

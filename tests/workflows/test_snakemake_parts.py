@@ -174,6 +174,8 @@ def test_what_can_t_be_honoured_is_refused_by_name(read, values, said):
 def test_advice_names_resources_and_they_work():
     advice = "Raise --time, add --force or leave --time-min."
     assert in_rule_s_terms(advice) == "Raise runtime, add gpulane_force=1 or leave --time-min."
+    advice = "add --simulate T4:2, or --gpus 0"
+    assert in_rule_s_terms(advice) == "set GPULANE_SIMULATE=T4:2, or gpu=0"
     assert [keys_for({"gpulane_force": each})[0]["force"] for each in (1, "no")] == [True, False]
 
 

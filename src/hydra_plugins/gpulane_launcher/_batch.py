@@ -70,7 +70,7 @@ def launch(
     except gpulane.GpulaneError as error:
         if (error.where or "").split(".")[0] in master.hydra.launcher:
             error.where = f"hydra.launcher.{error.where}"
-        error.fix = error.fix and error.fix.replace("--force", "+hydra.launcher.force=true")
+        error.fix = error.fix and in_hydra_s_terms(error.fix)
         raise LaunchFailed(f"gpulane: {error}") from error
 
 
@@ -198,7 +198,7 @@ class _HydraBatch:
     def _result(self, task: gpulane.Task) -> dict[str, Any]:
         """What the task's last attempt left, which is nothing if it was killed."""
         try:
-            with open(f"{self._layout.folder}/{task.index}.pickle", "rb") as file:
+            with open(f"{task.index}.pickle", "rb", opener=self._layout.open_own) as file:
                 result: dict[str, Any] = pickle.load(file)
         except FileNotFoundError:
             return {}
@@ -243,6 +243,14 @@ class _RunPrinter:
             label = f"\033[2m[#{self._first + chunk.task}]\033[0m "
             text = "".join(label + line for line in text.splitlines(keepends=True))
         print(text, end="", file=stream, flush=True)
+
+
+def in_hydra_s_terms(advice: str) -> str:
+    """gpulane's advice with overrides for its flags, which an app doesn't take."""
+    advice = advice.replace("add --simulate ", "set GPULANE_SIMULATE=")
+    advice = re.sub(r"--force(?![\w-])", "+hydra.launcher.force=true", advice)
+    advice = re.sub(r"--(gpus|cpus|memory|disk|time) (?=\d)", r"hydra.launcher.\1=", advice)
+    return re.sub(r"--(gpus|cpus|memory|disk|time|on)(?![\w=-])", r"hydra.launcher.\1", advice)
 
 
 def _keys_of(master: DictConfig) -> dict[str, Any]:

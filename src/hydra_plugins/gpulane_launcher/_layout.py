@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import tempfile
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,6 +49,12 @@ class BatchLayout:
         os.makedirs(f"{sweep}/.gpulane", exist_ok=True)
         self.folder = tempfile.mkdtemp(prefix="", dir=f"{sweep}/.gpulane")
         self.archive = f"{self.folder}/runs.pyz"
+        self._descriptor = os.open(self.folder, os.O_RDONLY)
+        weakref.finalize(self, os.close, self._descriptor)
+
+    def open_own(self, name: str, flags: int) -> int:
+        """Open a file of the batch's private folder, and not of one that was put in its place."""
+        return os.open(name, flags, dir_fd=self._descriptor)
 
     def as_seen(self, folder: str) -> str:
         """A folder of the sweep as a task names it."""
