@@ -95,6 +95,17 @@ def test_a_retry_after_the_end_leaves_other_failures_and_all_results(client):
     assert [task.attempt for task in client.wait(job).tasks] == [1, 2, 2]
 
 
+def test_a_task_keeps_its_own_flags_until_it_is_retried_with_others(client):
+    job = client.run(command="false", array=2).id
+    for keys in ({"gpus": 2}, {}):
+        client.retry(job, tasks=1, **keys)
+        assert len(client.wait(job).tasks[1].gpus) == 2
+    assert not any("earlier retry" in notice for notice in client.notices)
+    client.retry(job)
+    assert any("earlier retry of task 1 don't hold" in notice for notice in client.notices)
+    assert [len(task.gpus) for task in client.wait(job).tasks] == [1, 1]
+
+
 def test_a_follower_whose_tasks_are_all_cancelled_stays_ended_and_bad_names_change_nothing(
     client, user
 ):

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.contract.sites import IN_POOLS
 from tests.harness import until
 
 # Task 0 crashes once. The others run until they are told to stop, and save their work then.
@@ -7,6 +8,12 @@ CRASH_OR_WAIT = """\
 if [ "$GPULANE_TASK" = 0 ]; then [ -e step ] && exec cp step out; echo 0 >step; exit 3; fi
 trap 'echo "$GPULANE_TASK" >out; echo saved; exit 0' TERM
 echo up; sleep 600 & wait"""
+
+
+def on_all_but(*spared):
+    """Plain Slurm has tests/targets/test_one_of_many.py, and is here reached over SSH."""
+    pools = [each for each in IN_POOLS if each.values[0] not in ("slurm", *spared)]
+    return pytest.mark.parametrize("site", ["local", "toyq", *pools], indirect=True)
 
 
 def states(site, job):
@@ -19,6 +26,7 @@ def until_up(site, job, task):
 
 
 @pytest.mark.long
+@on_all_but()
 def test_one_task_is_cancelled_or_retried_and_the_others_go_on(site):
     # The grid has two pilots with a GPU, and can't honour max_parallel.
     two_at_once = [] if site.scheduler == "dirac" else ["--max-parallel", "2"]
@@ -53,10 +61,11 @@ def test_one_task_is_cancelled_or_retried_and_the_others_go_on(site):
 
 
 @pytest.mark.long
+@on_all_but("box")  # which has no packs
 def test_a_pack_goes_on_without_its_cancelled_tasks(site):
     script = 'echo "task $GPULANE_TASK"; [ "$GPULANE_TASK" != 0 ] || sleep 600'
     flags = ["--array", "3", "--pack", "3", "--retries", "1"]
-    one_at_once = ["--max-parallel", "1"] if site.scheduler in ("local", "box") else []
+    one_at_once = ["--max-parallel", "1"] if site.scheduler == "local" else []
     job = site.submit(*flags, *one_at_once, "-c", script)
     until_up(site, job, "0")
     if site.scheduler == "dirac":

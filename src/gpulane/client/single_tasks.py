@@ -10,9 +10,12 @@ from msgspec.structs import replace
 from gpulane.client.context import Context
 from gpulane.client.monitor import Monitor, poll_or_raise, request_cancel
 from gpulane.errors import Refused, Unreachable
+from gpulane.job.model import Job
 from gpulane.job.reason import ReasonCode
 from gpulane.job.spans import Spans, spans_of, tasks_text, united
 from gpulane.job.task import STATES, Task
+from gpulane.launch.site import Run
+from gpulane.launch.starts import Starts
 from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob
 
@@ -71,6 +74,31 @@ def to_retry(context: Context, job: StoredJob, tasks: Spans) -> list[Task]:
     if told:
         context.notify(f"not run again: {told}")
     return again
+
+
+def last_round_with(context: Context, job: StoredJob, again: Starts) -> Run:
+    """The last round that had all these tasks, so that flags for some don't reach others.
+
+    It warns of the tasks that thereby lose flags of their own.
+    """
+    later = []
+    for round in range(job.round, 0, -1):
+        run = context.store.run(replace(job, round=round))
+        if round == 1 or run.again.has_tasks_of(again):
+            break
+        later.append(run)
+    changed = {task for each in later if _asked(each) != _asked(run) for task, _ in each.again}
+    if losing := [task for task, _ in again if task in changed]:
+        context.notify(
+            f"warning: the flags of an earlier retry of {tasks_text(losing)} don't hold this time, "
+            "since tasks that are retried together get the same resources. Use --task to keep them"
+        )
+    return run
+
+
+def _asked(run: Run) -> Job:
+    """The round's job, without what gpulane settles anew for each round."""
+    return replace(run.job, pack=1, workers=0, dealt=0, after=())
 
 
 def _check_overlap(context: Context, job: StoredJob) -> None:

@@ -293,7 +293,7 @@ def _next_round(
     context: Context, stored: StoredJob, tasks: Spans | None, *, force: bool
 ) -> Submission:
     """What the target is given for a retry. Refuses a job that has nothing to retry."""
-    from gpulane.client.single_tasks import to_retry
+    from gpulane.client.single_tasks import last_round_with, to_retry
 
     store, folder = context.store, context.store.folder(stored)
     if not (stored.has_ended or tasks):
@@ -306,17 +306,17 @@ def _next_round(
     again = Starts((task.index, task.attempt + 1) for task in failed)
     if not again:
         raise Refused(f"job {stored.id} has succeeded, so there is nothing to retry")
-    # The last round that had them all, so that flags for some tasks don't reach others.
-    runs = (store.run(replace(stored, round=round)) for round in range(stored.round, 0, -1))
-    earlier = next(run for run in runs if run.round == 1 or run.again.has_tasks_of(again))
+    earlier = last_round_with(context, stored, again)
     if earlier.interactive:
         raise Refused(f"job {stored.id} was a shell", fix="Start another with 'gpulane shell'.")
     known = Description(job=Job(after=tuple(other for other in stored.after if store.get(other))))
     after = unfinished_dependencies(context, known, context.target(stored.target))
     job = replace(earlier.job, after=tuple(other.id for other in after))
     secrets = read_secrets(os.fsdecode(folder.read("secrets.sh"))) if earlier.has_secrets else {}
-    # A unit whose tasks were cancelled singly may outlast its job in the scheduler's queue.
-    has_units = not stored.has_ended or bool(stored.cancelled_tasks)
+    # A spare worker may outlast its job in the scheduler's queue, as may a unit whose tasks were
+    # cancelled singly. It must not start with this round's launcher.
+    has_spares = store.run(replace(stored, round=1)).job.workers > 0
+    has_units = not stored.has_ended or bool(stored.cancelled_tasks) or has_spares
     overlaps = has_units and context.target(stored.target).may_overlap(stored)
     return Submission(
         run=replace(earlier, job=job, round=stored.round + 1, again=again, overlaps=overlaps),
@@ -324,6 +324,7 @@ def _next_round(
         after=after,
         force=force,
         previous=stored.handle,
+        joins_others=not stored.has_ended,
         secrets=secrets,
     )
 

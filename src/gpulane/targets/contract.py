@@ -46,6 +46,7 @@ class Submission(Struct, frozen=True, kw_only=True):
     # one is sent, and the site is asked only if it refuses that.
     tries_first: bool = False
     previous: Handle = {}  # the job's handle from the round before
+    joins_others: bool = False  # some of the job's other tasks have not ended
     secrets: Mapping[str, str] = {}  # the values of `pass_env`, which secrets.sh holds too
 
     def __repr__(self) -> str:

@@ -39,7 +39,10 @@ def test_killed_workers_take_their_own_tasks_alone_and_spares_go_on(user, schedu
     assert states[2:] == ["succeeded"] * 7
     assert sorted(task for task, _ in ran(user)) == list(range(9))
 
+    [launcher] = user.home.glob(f"jobs/{job}-*/launch.sh")
+    for_late_spares = launcher.read_text()
     user.gpulane("retry", job)
+    assert launcher.read_text() == for_late_spares
     user.gpulane("wait", job)
     assert sorted(task for task, _ in ran(user)[9:]) == [0, 1]
 

@@ -9,7 +9,6 @@ from itertools import chain
 from shlex import quote
 from typing import ClassVar, Generic
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -26,7 +25,7 @@ from gpulane.targets.batch.carrier import H
 from gpulane.targets.batch.handle import PREVIOUS, SUBMITTED, Part, split
 from gpulane.targets.batch.spool import Place
 from gpulane.targets.batch.target import BatchRequest, BatchTarget
-from gpulane.targets.contract import Receipt, Submission
+from gpulane.targets.contract import Submission
 from gpulane.targets.packing import with_workers
 
 Command = tuple[str, ...]
@@ -108,12 +107,6 @@ class ArrayTarget(BatchTarget[H]):
             "time is up, so the tasks are spread evenly beforehand"
         )
         return super().packed(job, tasks)
-
-    def submit(self, submission: Submission, request: BatchRequest[H]) -> Receipt:
-        if submission.run.job.auto_pack and submission.previous and not submission.run.overlaps:
-            # A spare of the last round that started now would take this round's launcher.
-            self._cancel_all(msgspec.convert(submission.previous, self.handle_type))
-        return super().submit(submission, request)
 
     def tidy(self, job: StoredJob) -> None:
         handle = self.handle_of(job)

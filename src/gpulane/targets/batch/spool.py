@@ -85,7 +85,7 @@ class Spool:
 
         local, folder, trees = submission.folder, handle.folder, list(submission.trees)
         cache = self._cache(handle)
-        in_use = ("script", "secrets.sh") if submission.run.overlaps else ()
+        in_use = ("script", "secrets.sh") if submission.joins_others else ()
         files = {name: local.file(name) for name in names if name not in in_use}
         if submission.previous:
             files |= _archives_to_resend(cache, folder, submission)

@@ -321,7 +321,7 @@ class BatchTarget(Target[H, BatchRequest[H]]):
 
     def submit(self, submission: Submission, request: BatchRequest[H]) -> Receipt:
         self._stage(submission, request)
-        if submission.run.overlaps:
+        if submission.joins_others:
             self._warn_of_overlap(submission.run)
         handle = request.handle
         lines = [
@@ -456,10 +456,9 @@ class BatchTarget(Target[H, BatchRequest[H]]):
         submission.folder.write(sent_file(run), msgspec.json.encode(handle))
 
     def _warn_of_overlap(self, run: Run) -> None:
-        active = self.store.active()
-        if run.job.max_parallel and any(job.id == run.id for job in active):
+        if run.job.max_parallel:
             self.on_notice("warning: 'max_parallel' counts the retried tasks apart from the others")
-        for job in active:
+        for job in self.store.active():
             if run.id in job.after:
                 self.on_notice(
                     f"warning: job {job.id} follows the earlier attempts, and so won't run. "
