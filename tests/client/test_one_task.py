@@ -95,9 +95,10 @@ def test_a_retry_after_the_end_leaves_other_failures_and_all_results(client):
     assert [task.attempt for task in client.wait(job).tasks] == [1, 2, 2]
 
 
-def test_a_task_keeps_its_own_flags_until_it_is_retried_with_others(client):
-    job = client.run(command="false", array=2).id
-    for keys in ({"gpus": 2}, {}):
+def test_a_task_keeps_its_own_flags_until_it_is_retried_with_others(client, user):
+    user.write("job.sh", "#!/bin/sh\n#SBATCH --array=0-1 --gres=gpu:1\nfalse\n")
+    job = client.run(user.folder / "job.sh").id
+    for keys in ({"gpus": 2}, {}, {"time": "1h"}):
         client.retry(job, tasks=1, **keys)
         assert len(client.wait(job).tasks[1].gpus) == 2
     assert not any("earlier retry" in notice for notice in client.notices)

@@ -18,7 +18,6 @@ from gpulane.config.value import Value
 from gpulane.errors import BadInput, Refused
 from gpulane.job.description import Description, checked, overridden
 from gpulane.job.keys import RETRY_KEYS, flatten
-from gpulane.job.model import Job
 from gpulane.launch.site import Run
 from gpulane.schedulers.registry import supports_of
 from gpulane.store.stored import StoredJob
@@ -29,9 +28,9 @@ _NAMES_LISTED = 5
 
 
 def with_resources(
-    context: Context, stored: StoredJob, job: Job, keys: Mapping[str, object]
-) -> tuple[Job, Origin | None]:
-    """The job of the last round with these keys set, and its origin likewise. Raises BadInput."""
+    context: Context, stored: StoredJob, run: Run, keys: Mapping[str, object]
+) -> tuple[Run, Origin | None]:
+    """The round with these keys set in its job, and its origin likewise. Raises BadInput."""
     values, target = flatten(_values(keys)), context.target(stored.target)
     for key, value in values.items():
         if key not in RETRY_KEYS:
@@ -39,9 +38,10 @@ def with_resources(
                 f"a retry takes other resources, and keeps the job's '{key}'",
                 f"'gpulane rerun {stored.id}' makes a new job, and takes any key.",
             )
+    job, given_so_far = run.job, _joined(run.retry_keys, plain(values))
     origin = Origin.saved_in(context.store.folder(stored))
     if origin and (file := origin.file):
-        origin = replace(origin, keys=_joined(origin.keys, plain(values)))
+        origin = replace(origin, keys=_joined(origin.keys, given_so_far))
         _require_folder(stored, origin)
         # The file's own directives must make way, so it is read again.
         own = {key: value for key, value in origin.keys.items() if key != "after"}
@@ -56,7 +56,7 @@ def with_resources(
             origin = replace(origin, job=given.job, places=given.places)
     for warning in check_support(described, stored.target.name, supports_of(stored.target)):
         context.notify(f"warning: {warning}")
-    return described.job, origin
+    return replace(run, job=described.job, retry_keys=given_so_far), origin
 
 
 def for_rerun(

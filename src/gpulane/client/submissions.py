@@ -260,8 +260,7 @@ def retry(
         # Only a job that runs in place has today's files in a retry.
         recorder = Recorder(run.job.workdir if _sees_workdir(run, target) else None)
         if keys:
-            job, origin = again.with_resources(context, stored, run.job, keys)
-            run = replace(run, job=job)
+            run, origin = again.with_resources(context, stored, run, keys)
         if run.job.auto_pack:
             run = replace(run, job=target.packed(run.job, run.count))
         scripts = script_hashes(run.job) if run.scripts else {}

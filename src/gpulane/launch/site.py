@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -55,6 +55,7 @@ class Run(Struct, frozen=True, kw_only=True):
     again: Starts = Starts()  # in later rounds: each task and its next attempt
     # Units of an earlier round may still start or run, so this one's files have other names.
     overlaps: bool = False
+    retry_keys: dict[str, Any] = {}  # those that retries have given these tasks
     has_inputs: bool = False  # the job's folder holds `inputs`, or its archive inputs.tar
     has_data: bool = False  # likewise `data`, to which links among the inputs lead
     scripts: dict[str, str] = {}  # of a job that runs in place: the SHA-256 of each at submission
