@@ -154,6 +154,14 @@ def test_in_place_a_file_is_a_task_s_own_only_by_name_and_time(client, user):
     assert "has changed since" in client.results(1, file="runs/{{n}}/m.json")[0].note
 
 
+def test_an_sbatch_array_s_files_are_found_by_its_own_indices(client, user):
+    command = "echo $SLURM_ARRAY_TASK_ID >score_$SLURM_ARRAY_TASK_ID.csv"
+    status = client.run(user.write("job.sbatch", f"#!/bin/sh\n#SBATCH --array=1,2,10\n{command}\n"))
+    assert [task.params for task in status.tasks] == [{"index": n} for n in ("1", "2", "10")]
+    rows = client.results(1, file="score_{{index}}.csv")
+    assert brief(rows) == [({"value": n},) for n in (1, 2, 10)]
+
+
 @pytest.mark.long
 def test_in_place_a_name_is_guessed_only_where_it_can_t_be_chance(client):
     client.run(command="echo $GPULANE_TASK >out_$GPULANE_TASK.csv", array=2, gpus=0)

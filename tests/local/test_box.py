@@ -46,7 +46,7 @@ def gate(user):
 def test_every_dependency_travels():
     names = {re.match(r"[\w.-]+", line)[0] for line in requires("gpulane") if ";" not in line}
     sent = {name.partition(".")[0] for name in ("msgspec", *PLAIN_LIBRARIES)}
-    for name in names:
+    for name in names - {"cloudpickle"}:  # only a client's Executor uses it
         assert sent & {file.parts[0].removesuffix(".py") for file in files(name)}, name
 
 

@@ -159,7 +159,7 @@ class _Fetch:
         own = os.path.join(base, "gpulane-out", job.id)
         self._by_task = described.is_array and not merge
         self._root = own if self._by_task and not to else base
-        has_params = bool(described.variables or described.commands)
+        has_params = described.has_params
         self._writes_params = has_params and self._by_task and not workdir
         self._copies = Copies(context.store.database, job.id)
         submitted_ns = context.store.folder(job).submitted_ns()

@@ -165,7 +165,11 @@ def index_ranges(listed: Value, example: str) -> list[range]:
 
 def set_indices(reading: Reading, indices: Sequence[range], where: str) -> None:
     """Make the job an array with a task for each of these indices."""
-    reading.set("array", where, array=sum(map(len, indices)))
+    count = sum(map(len, indices))
+    reading.set("array", where, array=count)
+    if count <= limits.TASKS and indices[-1][-1] != count - 1:  # they aren't the tasks' numbers
+        own = tuple(str(index) for span in indices for index in span)
+        reading.job = replace(reading.job, own_values={"index": own})
     reading.note(indices=tuple(indices))
 
 

@@ -114,7 +114,7 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Set by `checked`: the keys whose text has placeholders to fill in. env.NAME is a variable.
     expands: tuple[str, ...] = ()
     # No key sets these. Readers of native files do.
-    # Each task's value of the file's own variables, where the sweep has what follows from them.
+    # Each task's own index in the file's array, or its values of the file's own variables.
     own_values: dict[str, tuple[str, ...]] = {}
     spread: bool = True  # the command runs on every node, not on the first alone
     hand_over: bool = True  # off, a task sees the GPUs just as the scheduler left them
@@ -169,6 +169,10 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
     def variables(self) -> tuple[str, ...]:
         """The names whose values differ from task to task."""
         return tuple(self.rows[0] if self.rows else self.sweep)
+
+    @property
+    def has_params(self) -> bool:
+        return bool(self.variables or self.commands or self.own_values)
 
     def params(self, task: int) -> dict[str, str]:
         """What sets one task apart: the sweep's values, or its line of `commands`."""

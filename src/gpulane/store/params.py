@@ -29,7 +29,10 @@ _LINE = msgspec.json.Decoder(dict[str, str])
 
 def save_params(folder: JobFolder, job: Job) -> None:
     """Write the file, if the job needs one."""
-    if max(map(len, (job.rows, job.commands, *job.sweep.values()))) > _MOST_WITHOUT_FILE:
+    if (
+        max(map(len, (job.rows, job.commands, *(job.sweep | job.own_values).values())))
+        > _MOST_WITHOUT_FILE
+    ):
         with replacing(folder.file(_FILE)) as file:
             file.writelines(msgspec.json.encode(job.params(n)) + b"\n" for n in range(job.tasks))
 
@@ -52,7 +55,7 @@ def _reader(store: Store, stored: StoredJob) -> Callable[[list[int]], dict[int, 
     if os.path.exists(path := store.folder(stored).file(_FILE)):
         return _ParamsFile(path).read
     job = store.run(stored).job
-    if not (job.variables or job.commands):
+    if not job.has_params:
         return lambda indices: {}
     return lambda indices: {index: job.params(index) for index in indices}
 

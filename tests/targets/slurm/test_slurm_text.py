@@ -54,7 +54,7 @@ def row(name, gres, features="(null)", partition="all*"):
 
 
 def lines_of(found):
-    place = Place(run=None, folder="/jobs/1", workdir=None)
+    place = Place(run=Run(id="1", token="t", job=Job()), folder="/jobs/1", workdir=None)
     return request.batch_script(Job(), found, place, "0").split("\n")
 
 
