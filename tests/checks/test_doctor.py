@@ -149,6 +149,7 @@ def test_a_container_whose_cgroup_has_lost_the_devices(node, monkeypatch):
 @pytest.mark.parametrize(
     ("call", "step"), [("nvmlInit", "while starting"), ("nvmlDeviceGetName", "about GPU 0")]
 )
+@pytest.mark.long
 def test_a_driver_that_hangs(node, call, step):
     node.has("T4", "T4", hang=call)
     node.log("NVRM: Xid (PCI:0000:10:00): 119, Timeout waiting for RPC from GSP!")
@@ -157,6 +158,7 @@ def test_a_driver_that_hangs(node, call, step):
     assert step in check.message and "119" in check.message
 
 
+@pytest.mark.long
 def test_cuda_that_hangs(node):
     node.has("T4", "T4", hang="cuInit")
     assert "did not answer" in only(node.doctor(timeout=5), "cuda").message
@@ -432,6 +434,7 @@ def test_dockers_that_the_testbed_cannot_be(node, info, settings, status, said):
     assert said in only(node.doctor(), "docker", status).message
 
 
+@pytest.mark.long
 def test_a_runtime_that_hangs_is_skipped(node):
     node.program(
         "docker", f'[ "$1" = --version ] || exec {shutil.which("sleep", path=os.defpath)} 60'

@@ -22,6 +22,7 @@ PRINT = 'printf "%s\\0" "$@" "$x" "$PLAIN" "$SECRET"'
 @pytest.mark.parametrize("shell", SHELLS, ids=json.dumps)
 @settings(max_examples=40)
 @given(TEXT, TEXT, TEXT, st.booleans(), st.booleans())
+@pytest.mark.long
 def test_text_stays_text(tmp_path_factory, shell, word, value, setting, in_rows, with_setup):
     folder = JobFolder(str(tmp_path_factory.mktemp("it's $a job")))
     folder.create()

@@ -110,6 +110,7 @@ def test_ctrl_c_cancels(site):
     site.until_state("last", "cancelled")
 
 
+@pytest.mark.long
 def test_the_time_limit_warns_and_then_ends_the_job(site, honours):
     flags = ["--time", "9s", "--grace", "4s"]
     if honours("time", *flags) and honours("grace", *flags):

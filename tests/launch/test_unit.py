@@ -32,6 +32,7 @@ def test_retries_run_out(node):
     assert [unit.output(0, attempt) for attempt in (1, 2, 3, 4)] == ["1\n", "2\n", "3\n", ""]
 
 
+@pytest.mark.long
 def test_the_time_limit_ends_one_task_and_spares_the_next(node):
     script = "[ $GPULANE_TASK = 1 ] || { trap 'echo saved; exit 0' TERM; sleep 600 & wait; }"
     unit = node.unit(script, gpus=NONE, array=2, pack=2, time_s=60, grace_s=58)
@@ -99,6 +100,7 @@ def test_a_task_whose_start_can_t_be_recorded_doesn_t_run(node):
 
 
 @pytest.mark.parametrize("node", ["bash"], indirect=True)
+@pytest.mark.long
 def test_a_signal_at_the_moment_of_the_command_s_end_holds_nothing_up(node):
     """Bash may then forget the command, and wait for the clock instead."""
     command = ("sh", "-c", "sleep 0.02; kill -s USR1 $PPID")

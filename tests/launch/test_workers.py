@@ -48,6 +48,7 @@ def test_workers_side_by_side_run_each_task_once_and_dismiss_the_spare(node):
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
+@pytest.mark.long
 def test_a_task_stays_with_its_worker_when_that_is_killed(node, stop):
     unit = workers(node, SECOND_HANGS, 4)
     first = unit.start(0)

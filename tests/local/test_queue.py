@@ -28,6 +28,7 @@ def test_an_inherited_cuda_visible_devices_is_kept_to(user):
     assert "'1,3'" in user.gpulane("submit", "--gpus", "3", *DEVICES, code=2).stderr
 
 
+@pytest.mark.long
 def test_a_small_job_fills_a_gap_but_does_not_starve_a_large_one(user, gate):
     first = user.submit("-c", gate("first"))
     large = user.submit("--gpus", "4", "-c", gate("large"))
@@ -153,6 +154,7 @@ def test_only_a_job_for_this_machine_starts_the_queue(user, flags):
     assert not (user.home / "queue").exists()
 
 
+@pytest.mark.long
 def test_the_queue_exits_when_idle(user):
     assert user.json("queue", "status") == {"pid": None}
     user.gpulane("run", "--", "true")
