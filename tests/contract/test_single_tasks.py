@@ -26,18 +26,16 @@ def until_up(site, job, task):
 
 
 @pytest.mark.long
-@on_all_but()
+@on_all_but("dirac")
 def test_one_task_is_cancelled_or_retried_and_the_others_go_on(site):
-    # The grid has two pilots with a GPU, and can't honour max_parallel.
-    two_at_once = [] if site.scheduler == "dirac" else ["--max-parallel", "2"]
-    job = site.submit("--array", "4", *two_at_once, "--output", "out", "-c", CRASH_OR_WAIT)
+    job = site.submit("--array", "4", "--max-parallel", "2", "--output", "out", "-c", CRASH_OR_WAIT)
     until(lambda: states(site, job) == ["failed", "running", "running", "pending"])
     until_up(site, job, "1")
     done = site.gpulane("cancel", job, "--task", "0-1", "--task", "3")
     assert "tasks 1,3: cancelled" in done.stderr and "task 0: ended already" in done.stderr
     assert states(site, job) == ["failed", "cancelled", "running", "cancelled"]
 
-    if site.scheduler in ("kubernetes", "dirac", "toyq"):
+    if site.scheduler in ("kubernetes", "toyq"):
         assert "gpulane wait" in site.gpulane("retry", job, "--task", "0", code=2).stderr
         site.gpulane("cancel", job, "--task", "2")
         site.gpulane("retry", job, "--task", "0")
@@ -55,9 +53,32 @@ def test_one_task_is_cancelled_or_retried_and_the_others_go_on(site):
     ]
     assert [task["reason_code"] for task in tasks[1:]] == ["cancelled"] * 3
     assert site.read(f"gpulane-out/{job}/0/out") == "0\n"
-    if site.scheduler != "dirac":  # where the task may not have set its trap yet
-        assert site.read(f"gpulane-out/{job}/1/out") == "1\n"
-        assert site.gpulane("logs", job, "--task", "1").stdout == "up\nsaved\n"
+    assert site.read(f"gpulane-out/{job}/1/out") == "1\n"
+    assert site.gpulane("logs", job, "--task", "1").stdout == "up\nsaved\n"
+
+
+@pytest.mark.parametrize("site", [s for s in IN_POOLS if s.values[0] == "dirac"], indirect=True)
+def test_one_task_on_the_grid_is_cancelled_and_retried_whichever_starts_first(site):
+    """The grid has two pilots with a GPU, and DIRAC gives each a waiting job at random."""
+    script = '[ "$GPULANE_ATTEMPT" != 1 ] || exec sleep 600; echo "$GPULANE_TASK" >out'
+    job = site.submit("--array", "3", "--output", "out", "-c", script)
+    until(lambda: sorted(states(site, job)) == ["pending", "running", "running"])
+    waiting, first, second = sorted(range(3), key=states(site, job).__getitem__)
+
+    site.gpulane("cancel", job, "--task", f"{first},{waiting}")
+    found = states(site, job)
+    assert [found[first], found[second], found[waiting]] == ["cancelled", "running", "cancelled"]
+    assert "gpulane wait" in site.gpulane("retry", job, "--task", str(first), code=2).stderr
+    site.gpulane("cancel", job, "--task", str(second))
+    site.gpulane("retry", job, "--task", str(first))
+
+    tasks = site.json("wait", job, code=130)["tasks"]
+    assert [[each["state"] for each in tasks[n]["attempts"]] for n in (first, second, waiting)] == [
+        ["cancelled", "succeeded"],
+        ["cancelled"],
+        [],
+    ]
+    assert site.read(f"gpulane-out/{job}/{first}/out") == f"{first}\n"
 
 
 @pytest.mark.long
