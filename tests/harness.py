@@ -11,6 +11,8 @@ from pathlib import Path
 PROGRAMS = str(Path(sys.executable).parent)
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 PATIENCE_S = 180
+# Waits for a signal. Slurm signals processes one by one, and may end the `sleep` before its shell.
+UNTIL_TOLD = "sleep 600 & wait; sleep 2 & wait"
 # Types at the first prompt, since a terminal on its way to raw mode drops what is typed ahead.
 _ON_A_TERMINAL = """
 import os, pty, re, sys

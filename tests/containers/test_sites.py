@@ -6,7 +6,7 @@ import pytest
 
 from testbed import driver, modules
 from tests.containers.test_runtimes import CUDA_SEES, processes
-from tests.harness import until
+from tests.harness import UNTIL_TOLD, until
 
 pool = pytest.mark.pool
 pyxis = pool("slurm", site="pyxis")
@@ -143,7 +143,8 @@ def test_enroot_pulls_once_mounts_and_leaves_nothing(user):
 
 @pyxis
 def test_under_enroot_a_task_hears_of_its_end(user, image):
-    script = "trap 'echo saving; sleep 1; echo saved; exit 9' TERM; echo up; sleep 654321 & wait"
+    script = f"trap 'echo saving; sleep 1; echo saved; exit 9' TERM; echo up; {UNTIL_TOLD}"
+    script = script.replace("600", "654321")  # which no other test's process has
     cancelled = user.submit(*image, "--env", "KEY=hush-hush", "-c", script)
     late = user.submit(*image, "--time", "30s", "--grace", "22s", "-c", script)
     user.until_output(cancelled, "up")

@@ -1,13 +1,13 @@
 import pytest
 
 from tests.contract.sites import IN_POOLS
-from tests.harness import until
+from tests.harness import UNTIL_TOLD, until
 
 # Task 0 crashes once. The others run until they are told to stop, and save their work then.
-CRASH_OR_WAIT = """\
+CRASH_OR_WAIT = f"""\
 if [ "$GPULANE_TASK" = 0 ]; then [ -e step ] && exec cp step out; echo 0 >step; exit 3; fi
 trap 'echo "$GPULANE_TASK" >out; echo saved; exit 0' TERM
-echo up; sleep 600 & wait"""
+echo up; {UNTIL_TOLD}"""
 
 
 def on_all_but(*spared):

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.harness import until
+from tests.harness import UNTIL_TOLD, until
 from tests.targets.batch.pools import Spy, native, wait_for_file
 
 WORDS = {
@@ -226,7 +226,7 @@ def test_the_scheduler_s_refusal_leaves_no_job(user, its):
 
 
 def test_a_cancelled_task_saves_its_work_and_the_next_never_starts(user, its):
-    script = "trap 'echo saved >state; exit 1' TERM; echo up; sleep 600 & wait"
+    script = f"trap 'echo saved >state; exit 1' TERM; echo up; {UNTIL_TOLD}"
     job = user.submit("--array", "2", "--max-parallel", "1", "--output", "state", "-c", script)
     user.until_output(job, "up")
     user.gpulane("cancel", job)

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.harness import until
+from tests.harness import UNTIL_TOLD, until
 from tests.targets.batch.pools import hurrying, native
 
 POOLS = [pytest.param(name, marks=pytest.mark.pool(name)) for name in ("slurm", "gridengine")]
@@ -46,7 +46,7 @@ def test_tasks_go_on_in_new_allocations_with_no_client(user, scheduler):
     if is_slurm:
         script = steps(2, file="steps.$GPULANE_NODE_RANK")
         spread = user.submit(*SOON, "--nodes", "2", "--resume", "1", "-c", script)
-        saves = "srun sh -c \"trap 'sleep 1; echo saved' TERM; sleep 600 & wait\""
+        saves = f"srun sh -c \"trap 'sleep 1; echo saved' TERM; {UNTIL_TOLD}\""
         user.write("steps.sh", f"#!/bin/sh\n#SBATCH --time=2 -o /dev/null\n{saves} >>saved\n")
         for nodes in (1, 2):
             user.submit("steps.sh", "--grace", "105s", "--nodes", nodes)

@@ -4,7 +4,7 @@ from pprint import pformat
 
 import pytest
 
-from tests.harness import until
+from tests.harness import UNTIL_TOLD, until
 from tests.targets.batch import differential
 from tests.targets.batch.pools import native
 
@@ -182,7 +182,7 @@ def test_over_ssh_a_job_has_the_environment_of_a_login(user):
 
 
 def test_a_cancel_reaches_a_script_s_program_once(user):
-    program = "trap 'echo saving; sleep 1' TERM; echo up; sleep 600 & wait; echo saved"
+    program = f"trap 'echo saving; sleep 1' TERM; echo up; {UNTIL_TOLD}; echo saved"
     job = user.submit(script(user, "-e errors", f'sh -c "{program}"; true'))
     user.until_output(job, "up")
     user.gpulane("cancel", job)

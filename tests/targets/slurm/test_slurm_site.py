@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.harness import until
+from tests.harness import UNTIL_TOLD, until
 from tests.targets.batch.pools import hurrying, native
 
 pytestmark = pytest.mark.pool(
@@ -11,14 +11,20 @@ pytestmark = pytest.mark.pool(
     min_job_age=2,
     config="PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE\n"
     "PartitionName=urgent Nodes=ALL PriorityTier=9 Hidden=YES\n"
-    "PartitionName=gentle Nodes=ALL GraceTime=5\n"
+    "PartitionName=gentle Nodes=ALL GraceTime=10\n"
     "PartitionName=harsh Nodes=ALL PreemptMode=CANCEL",
 )
 
 # It saves its work and ends well, which must not pass for the task's result.
-SAVING = """\
+SAVING = f"""\
 [ "$GPULANE_ATTEMPT" = 1 ] || exec cat state
-trap 'echo saved; echo again >state; exit 0' TERM; echo up; sleep 600 & wait
+trap 'echo saved; echo again >state; exit 0' TERM; echo up; {UNTIL_TOLD}
+"""
+# One node dies at once, and the other needs more than the pool's KillWait of 5 seconds.
+SAVING_SLOWLY = f"""\
+[ "$GPULANE_ATTEMPT" = 1 ] || exit 0
+[ "$GPULANE_NODE_RANK" = 1 ] || trap 'trap "" TERM; sleep 7; echo saved; exit 0' TERM
+echo up; {UNTIL_TOLD}
 """
 
 
@@ -30,9 +36,9 @@ def on(user, *settings):
 def test_preemption_gives_a_new_attempt_where_the_site_requeues(user):
     """One test for all kinds of job, as each preemption takes many seconds."""
 
-    def submit(partition, *flags):
+    def submit(partition, *flags, script=SAVING):
         user.write("job.yaml", f"native: {{slurm: [-p {partition}]}}\n")
-        return user.submit("job.yaml", *flags, "--output", "state", "-c", SAVING)
+        return user.submit("job.yaml", *flags, "--output", "state", "-c", script)
 
     user.write("step.sh", SAVING.replace("exit 0", "exit 1"))
     user.write(
@@ -40,7 +46,8 @@ def test_preemption_gives_a_new_attempt_where_the_site_requeues(user):
     )
     plain, dropped = submit("gpu", "--host", "gpu1"), submit("harsh", "--gpus", "0")
     nodes = {plain: 1, submit("gentle", "--nodes", "2"): 2, user.submit("job.sbatch"): 1}
-    for job, count in (nodes | {dropped: 1}).items():
+    slow = submit("gentle", "--nodes", "2", "--gpus", "0", script=SAVING_SLOWLY)
+    for job, count in (nodes | {dropped: 1, slow: 2}).items():
         user.until_output(job, "up\n" if count == 1 else "[node 0] up\n[node 1] up\n")
     urgent = user.popen(["srun", "-p", "urgent", "-N2", "--exclusive", "--gres=gpu:2", "true"])
     assert "preempted" in user.until_state(dropped, "cancelled")["reason"]
@@ -58,6 +65,9 @@ def test_preemption_gives_a_new_attempt_where_the_site_requeues(user):
         assert status["state"] == "succeeded", status
         for only in [[]] if count == 1 else [["--node", 0], ["--node", 1]]:
             assert user.gpulane("logs", job, *only).stdout.split() == ["up", "saved", "again"]
+    assert user.gpulane("logs", slow, "--node", 0).stdout == "up\nsaved\n"
+    attempts = user.status(slow)["tasks"][0]["attempts"]
+    assert [each["state"] for each in attempts] == ["cancelled", "succeeded"]
 
 
 def test_the_accounts_explain_what_slurm_has_forgotten(user):

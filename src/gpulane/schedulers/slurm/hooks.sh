@@ -100,12 +100,23 @@ has_far_steps() {
 after_command() {
     [ -z "$_hook_is_as_written" ] || ask_if_stopped
     [ -z "$_hook_warned_for" ] || note_if_warned
+    [ -z "$gpulane_is_node_share" ] || sit_out_grace
     [ -z "$gpulane_is_node_share$gpulane_timed_out" ] || return 0
     # A success on one node is taken at its word, which spares most tasks a query.
     [ "$gpulane_code" -ne 0 ] || [ "${SLURM_JOB_NUM_NODES-}" != 1 ] || return 0
     while [ -z "$gpulane_stopping" ] && is_preempted; do
         sleep 10 &
         wait $!
+    done
+}
+
+# Keeps a node whose command has died of a preemption's warning until the next signal. For its
+# failure srun would kill the other nodes after KillWait, in what is left of their GraceTime.
+sit_out_grace() {
+    [ "$gpulane_stopping" = 1 ] && [ "$gpulane_code" -ne 0 ] && is_preempted || return 0
+    while own_field State | grep -q -e ^RUNNING -e ^SIGNALING; do
+        sleep 60 &
+        wait $! || return 0
     done
 }
 
