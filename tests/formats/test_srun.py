@@ -115,6 +115,32 @@ def test_small_shells_run_it(srun, shell):
     assert "ignoring --site=own" in done.stderr
 
 
+@pytest.mark.parametrize("streams", [">out 2>err", ">out 2>&1"])
+def test_ranks_that_copy_files_to_one_file_do_not_write_over_each_other(srun, tmp_path, streams):
+    """GNU cat copies within the kernel, where writers that share a position don't take turns."""
+    (tmp_path / "part").write_text("row\n")
+    rank = "cat $(yes part | head -n 3000); cat $(yes part | head -n 3000) >&2"
+    line = f"""{{ echo first; sh "$0" -n4 sh -c '{rank}'; echo last; }} {streams}; cat out err"""
+    options = {"cwd": tmp_path, "env": environment(tmp_path), "capture_output": True, "text": True}
+    lines = subprocess.run(["sh", "-c", line, srun], **options).stdout.split()
+    last = 12001 if "err" in streams else 24001
+    assert (lines.count("row"), lines.index("first"), lines.index("last")) == (24000, 0, last)
+
+
+@pytest.mark.long
+def test_a_process_that_a_rank_has_left_does_not_hold_up_the_step(srun, tmp_path):
+    rank = "env -i /bin/sleep 600 & echo $! >>left; echo hello"
+    try:
+        with (tmp_path / "out").open("w") as out:
+            argv, streams = ["sh", srun, "-n2", "sh", "-c", rank], {"stdout": out, "stderr": out}
+            subprocess.run(argv, cwd=tmp_path, env=environment(tmp_path), timeout=100, **streams)
+    finally:
+        for pid in (tmp_path / "left").read_text().split():
+            with suppress(ProcessLookupError):
+                os.kill(int(pid), signal.SIGKILL)
+    assert (tmp_path / "out").read_text() == "hello\n" * 2
+
+
 @pytest.mark.parametrize(("option", "code"), [("--time=0:30", 143), ("--wait=20", 137)])
 def test_a_step_ends_at_its_limit_with_all_that_it_started(tmp_path, option, code):
     # Once the rank has started its child, each look at this clock finds it 20 seconds later.

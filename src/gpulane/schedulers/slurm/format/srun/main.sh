@@ -35,6 +35,35 @@ _s_time_limit() {
     }'
 }
 
+# Opens descriptors 6 and 7 for the ranks' output and error. A file that is not open for appending
+# gets a single writer, since programs that copy within the kernel would write over each other.
+_s_share_streams() {
+    _s_pipe=$_s_state/pipe.$_s_step
+    true 7>&2 || exec 2>/dev/null # the script may have closed them
+    true 2>/dev/null 6>&1 || exec >/dev/null
+    exec 6>&1 7>&2
+    [ "$_s_ranks" -gt 1 ] || return 0
+    if _s_is_written_in_place 1 && mkfifo "$_s_pipe.out"; then
+        (trap "" TERM HUP USR1 USR2; exec cat <"$_s_pipe.out") 6>&- 7>&- &
+        _s_writers="$_s_writers $!"
+        exec 6>"$_s_pipe.out"
+    fi
+    _s_is_written_in_place 2 || return 0
+    # shellcheck disable=SC3013
+    if [ "/proc/$$/fd/2" -ef "/proc/$$/fd/1" ]; then
+        exec 7>&6
+    elif mkfifo "$_s_pipe.err"; then
+        (trap "" TERM HUP USR1 USR2; exec cat <"$_s_pipe.err" >&2) 6>&- 7>&- &
+        _s_writers="$_s_writers $!"
+        exec 7>"$_s_pipe.err"
+    fi
+}
+
+# Whether this descriptor is a file without O_APPEND, which is 2000 in its octal flags.
+_s_is_written_in_place() {
+    [ -f "/proc/$$/fd/$1" ] && grep -q "^flags:.*[0145][0-7][0-7][0-7]$" "/proc/$$/fdinfo/$1"
+}
+
 # Starts the rank _s_rank in the background. srun's own input is on descriptor 9.
 _s_start_rank() {
     _s_pipe=$_s_state/pipe.$_s_step.$_s_rank
@@ -51,9 +80,12 @@ _s_start_rank() {
     if [ -n "$_s_labels" ]; then
         mkfifo "$_s_pipe.out" "$_s_pipe.err"
         (_s_open_outputs; _s_label <"$_s_pipe.out") 9<&- &
+        _s_writers="$_s_writers $!"
         (_s_open_outputs; _s_label <"$_s_pipe.err" >&2) 9<&- &
+        _s_writers="$_s_writers $!"
     fi
     (
+        exec >&6 2>&7 6>&- 7>&-
         if [ -n "$_s_labels" ]; then exec >"$_s_pipe.out" 2>"$_s_pipe.err"; else _s_open_outputs; fi
         if [ -n "$_s_source" ]; then exec <"$_s_source"; else exec <&9; fi
         exec 9<&-
@@ -107,19 +139,30 @@ _s_watch() {
     done 8>&2 2>/dev/null
 }
 
+# Waits for the ranks' last output, but for five seconds at most: a process that they have left, and
+# that the kill has missed, may hold a pipe open for ever.
+_s_await_writers() {
+    _s_rounds=0
+    for _s_one in $_s_writers; do
+        while kill -s 0 "$_s_one" && [ $((_s_rounds += 1)) -le 100 ]; do _s_pause 0.05; done
+    done
+}
+
 _s_run_ranks() {
-    _s_rank=0 _s_last=$((_s_ranks - 1)) _s_worst=0
+    _s_rank=0 _s_last=$((_s_ranks - 1)) _s_worst=0 _s_writers=""
     [ "$_s_limit" -eq 0 ] || _s_ends_at=$(($(date +%s) + _s_limit))
     sleep 2147483647 </dev/null >/dev/null 2>&1 &
     _s_witness=$!
     trap _s_on_term TERM INT HUP
     trap "_s_pass_on USR1" USR1
     trap "_s_pass_on USR2" USR2
+    _s_share_streams
     exec 9<&0
     while [ "$_s_rank" -lt "$_s_ranks" ]; do
         _s_start_rank "$@"
         _s_rank=$((_s_rank + 1))
     done
+    exec 6>&- 7>&-
     if [ -n "$_s_copies" ]; then
         # shellcheck disable=SC2086
         (cd "$_s_state" && trap "" PIPE && exec tee $_s_copies <&9 >/dev/null 2>&1) &
@@ -130,7 +173,9 @@ _s_run_ranks() {
         _s_signal_step KILL
         # shellcheck disable=SC2086
         kill -s KILL "$_s_witness" $_s_copier
-        wait
+        # shellcheck disable=SC2086
+        wait "$_s_witness" $_s_copier
+        _s_await_writers
     } 2>/dev/null
     rm -f "$_s_state/pipe.$_s_step".*
 }
