@@ -34,4 +34,5 @@ finish_tails() {
     exec >&- 2>&-
     { sleep "$_hook_lease_s" && kill -s KILL $_hook_copiers; } &
     wait $_hook_copiers
+    kill -s KILL $! || : # or it would outlive them, and their ids may be given out again
 }
