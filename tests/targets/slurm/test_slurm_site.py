@@ -44,8 +44,11 @@ def test_preemption_gives_a_new_attempt_where_the_site_requeues(user):
     user.write(
         "job.sbatch", "#!/bin/sh\n#SBATCH -p gentle -w gpu2 --gpus=1 -e errors\nsrun sh step.sh\n"
     )
+    user.write("calm.sh", SAVING)
+    user.write("calm.sbatch", "#!/bin/sh\n#SBATCH -p gentle -e calm.err\nsrun sh calm.sh\n")
     plain, dropped = submit("gpu", "--host", "gpu1"), submit("harsh", "--gpus", "0")
     nodes = {plain: 1, submit("gentle", "--nodes", "2"): 2, user.submit("job.sbatch"): 1}
+    nodes[calm := user.submit("calm.sbatch")] = 1
     slow = submit("gentle", "--nodes", "2", "--gpus", "0", script=SAVING_SLOWLY)
     for job, count in (nodes | {dropped: 1, slow: 2}).items():
         user.until_output(job, "up\n" if count == 1 else "[node 0] up\n[node 1] up\n")
@@ -66,8 +69,9 @@ def test_preemption_gives_a_new_attempt_where_the_site_requeues(user):
         for only in [[]] if count == 1 else [["--node", 0], ["--node", 1]]:
             assert user.gpulane("logs", job, *only).stdout.split() == ["up", "saved", "again"]
     assert user.gpulane("logs", slow, "--node", 0).stdout == "up\nsaved\n"
-    attempts = user.status(slow)["tasks"][0]["attempts"]
-    assert [each["state"] for each in attempts] == ["cancelled", "succeeded"]
+    for job in (slow, calm):
+        attempts = user.status(job)["tasks"][0]["attempts"]
+        assert [each["state"] for each in attempts] == ["cancelled", "succeeded"]
 
 
 def test_the_accounts_explain_what_slurm_has_forgotten(user):

@@ -102,8 +102,9 @@ after_command() {
     [ -z "$_hook_warned_for" ] || note_if_warned
     [ -z "$gpulane_is_node_share" ] || sit_out_grace
     [ -z "$gpulane_is_node_share$gpulane_timed_out" ] || return 0
-    # A success on one node is taken at its word, which spares most tasks a query.
-    [ "$gpulane_code" -ne 0 ] || [ "${SLURM_JOB_NUM_NODES-}" != 1 ] || return 0
+    # A command on one node is no step and gets no warning, which spares most successes a query.
+    [ "$gpulane_code" -ne 0 ] || [ "${SLURM_JOB_NUM_NODES-}" != 1 ] ||
+        [ -n "$_hook_is_as_written" ] || return 0
     while [ -z "$gpulane_stopping" ] && is_preempted; do
         sleep 10 &
         wait $!
