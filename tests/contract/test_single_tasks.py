@@ -65,7 +65,7 @@ def test_one_task_on_the_grid_is_cancelled_and_retried_whichever_starts_first(si
     until(lambda: sorted(states(site, job)) == ["pending", "running", "running"])
     waiting, first, second = sorted(range(3), key=states(site, job).__getitem__)
 
-    site.gpulane("cancel", job, "--task", f"{first},{waiting}")
+    assert ": cancelled" in site.gpulane("cancel", job, "--task", f"{first},{waiting}").stderr
     found = states(site, job)
     assert [found[first], found[second], found[waiting]] == ["cancelled", "running", "cancelled"]
     assert "gpulane wait" in site.gpulane("retry", job, "--task", str(first), code=2).stderr
@@ -78,7 +78,9 @@ def test_one_task_on_the_grid_is_cancelled_and_retried_whichever_starts_first(si
         ["cancelled"],
         [],
     ]
+    assert [tasks[n]["reason_code"] for n in (second, waiting)] == ["cancelled"] * 2
     assert site.read(f"gpulane-out/{job}/{first}/out") == f"{first}\n"
+    assert "ended already" in site.gpulane("cancel", job, "--task", str(first)).stderr
 
 
 @pytest.mark.long

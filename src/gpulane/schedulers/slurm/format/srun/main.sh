@@ -43,12 +43,12 @@ _s_share_streams() {
     true 2>/dev/null 6>&1 || exec >/dev/null
     exec 6>&1 7>&2
     [ "$_s_ranks" -gt 1 ] || return 0
-    if _s_is_written_in_place 1 && mkfifo "$_s_pipe.out"; then
+    if _s_is_file_without_append 1 && mkfifo "$_s_pipe.out"; then
         (trap "" TERM HUP USR1 USR2; exec cat <"$_s_pipe.out") 6>&- 7>&- &
         _s_writers="$_s_writers $!"
         exec 6>"$_s_pipe.out"
     fi
-    _s_is_written_in_place 2 || return 0
+    _s_is_file_without_append 2 || return 0
     # shellcheck disable=SC3013
     if [ "/proc/$$/fd/2" -ef "/proc/$$/fd/1" ]; then
         exec 7>&6
@@ -60,7 +60,7 @@ _s_share_streams() {
 }
 
 # Whether this descriptor is a file without O_APPEND, which is 2000 in its octal flags.
-_s_is_written_in_place() {
+_s_is_file_without_append() {
     [ -f "/proc/$$/fd/$1" ] && grep -q "^flags:.*[0145][0-7][0-7][0-7]$" "/proc/$$/fdinfo/$1"
 }
 
