@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from gpulane.errors import BadInput, GpulaneError
+from gpulane.web.advice import FIELDS
 from gpulane.web.rendering import sentence
 
 
@@ -49,15 +50,31 @@ class Form:
     def reject(self, error: GpulaneError, otherwise: str = "") -> str:
         """Put the error beside the field that it names, else beside `otherwise`. Gives which."""
         origin, _, line = (error.where or "").partition(":")
+        if origin in FIELDS:
+            origin = FIELDS[origin][0]
         name = origin if origin in self.fields else otherwise
+        message = error.message
         if origin and origin not in self.fields:
-            message = f"{error.where}: {error.message}."
+            message = f"{error.where}: {message}"
         elif line:
-            message = f"Line {line}: {error.message}."
-        else:
-            message = sentence(error.message)
-        self.errors.setdefault(name, f"{message} {error.fix or ''}".strip())
+            message = f"Line {line}: {message}"
+        self.errors.setdefault(name, told(message, error.fix))
         return name
+
+
+def labels_among(values: Mapping[str, object]) -> dict[str, str]:
+    """The label of each field of the forms that are among the values, or in a dict there."""
+    labels = {}
+    for value in values.values():
+        for form in value.values() if isinstance(value, dict) else [value]:
+            if isinstance(form, Form):
+                labels |= {name: field.label for name, field in form.fields.items()}
+    return labels
+
+
+def told(message: str, fix: str | None) -> str:
+    """A message and its fix as one text. After several lines, the fix has a line of its own."""
+    return ("\n" if "\n" in message else " ").join(filter(None, (sentence(message), fix)))
 
 
 def lines(text: str) -> list[str]:

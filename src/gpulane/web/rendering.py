@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 import time
+from contextvars import ContextVar
 from datetime import datetime
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -14,27 +15,50 @@ from gpulane import __version__
 from gpulane.job.task import STATES, Attempt, Task
 from gpulane.job.units import bytes_text, counted, time_text
 from gpulane.store.home import this_host
+from gpulane.web.advice import Controls, reworded
 
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\))|[\0-\x08\x1b]")
 _COMMAND = re.compile(r"'((?:gpulane|kubectl|ssh) [^']*)'")
+_CONTROLS: ContextVar[Controls] = ContextVar("controls")  # of the page that is being rendered
 _PLAIN_START = re.compile(
     r"(?:a|an|the|this|there|it|its|no|not|only|without|line|job|task|unknown|unexpected) "
 )
+
+
+def render(template: str, controls: Controls, values: dict[str, object]) -> str:
+    """A page, whose advice names these controls."""
+    earlier = _CONTROLS.set(controls)
+    try:
+        return TEMPLATES.get_template(template).render(values)
+    finally:
+        _CONTROLS.reset(earlier)
 
 
 def sentence(message: str) -> str:
     """One of gpulane's messages with a capital and a full stop. A leading name keeps its case."""
     message = re.sub(r"^(?:pasted|YAML):(?=\d+: )", "line ", message)
     text = message[:1].upper() + message[1:] if _PLAIN_START.match(message) else message
-    return text if text.endswith((".", "?", "!")) else f"{text}."
+    first, newline, rest = text.partition("\n")  # further lines are a list, or a program's words
+    stop = "" if first.endswith((".", "?", "!", ":")) else "."
+    return f"{first}{stop}{newline}{rest}"
 
 
 def with_commands(message: str) -> Markup:
-    """A message with the commands that it quotes set as code."""
-    parts = _COMMAND.split(message)
+    """A message as a page shows it: in the page's words, line by line, with commands as code.
+
+    Every message passes through here, by this filter or by `sentence`.
+    """
+    if isinstance(message, Markup):  # it has been here already
+        return message
+    parts = _COMMAND.split(reworded(message, _CONTROLS.get(Controls())))
     return Markup().join(
-        Markup("<code>{}</code>").format(part) if at % 2 else part for at, part in enumerate(parts)
+        Markup("<code>{}</code>").format(part) if at % 2 else _with_breaks(part)
+        for at, part in enumerate(parts)
     )
+
+
+def _with_breaks(text: str) -> Markup:
+    return Markup(" <br>").join(re.split(r"\n[ \t]*", text))
 
 
 def terminal_text(text: str) -> str:
@@ -75,7 +99,8 @@ TEMPLATES = Environment(
     finalize=lambda value: "" if value is None else value,
 )
 TEMPLATES.filters |= {
-    **{f.__name__: f for f in (sentence, with_commands, duration, ago, clock, run_time, counted)},
+    **{f.__name__: f for f in (with_commands, duration, ago, clock, run_time, counted)},
+    "sentence": lambda message: with_commands(sentence(message)),
     "size": bytes_text,
     "mib": lambda mib: bytes_text(mib << 20),
     "number": "{:,}".format,

@@ -12,9 +12,11 @@ from starlette.routing import Route
 
 from gpulane.client.api import Client
 from gpulane.errors import BadInput, GpulaneError, Refused, Unreachable
+from gpulane.web.advice import EDIT_AGAIN, Controls
 from gpulane.web.console import Console, Message
+from gpulane.web.forms import labels_among, told
 from gpulane.web.questions import explained
-from gpulane.web.rendering import TEMPLATES, sentence
+from gpulane.web.rendering import render, sentence
 
 _NOT_KEPT = ("token", "said")
 _THREADS_PER_ROUTE = 16
@@ -53,7 +55,9 @@ class Visit:
         return self.url(self.path, **(self.query | changes))
 
     def render(self, template: str, status: int = 200, **values: object) -> Response:
-        page = TEMPLATES.get_template(template).render(visit=self, url=self.url, **values)
+        """A page. Its advice names the fields of the forms among `values`."""
+        controls = Controls(labels_among(values), EDIT_AGAIN if "job" in self.parts else None)
+        page = render(template, controls, {"visit": self, "url": self.url, **values})
         return HTMLResponse(page.encode(errors="replace"), status)
 
     def redirect(self, path: str, *messages: Message, **query: object) -> Response:
@@ -88,7 +92,7 @@ def route(path: str, page: Callable[[Visit], Response], method: str = "GET") -> 
 
 
 def failure(error: GpulaneError) -> Message:
-    return "bad", f"{sentence(error.message)} {error.fix or ''}".strip()
+    return "bad", told(error.message, error.fix)
 
 
 def download(name: str, chunks: Iterator[bytes]) -> Response:
