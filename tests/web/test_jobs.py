@@ -120,7 +120,7 @@ def test_a_job_says_why_it_waits_and_can_be_cancelled_and_retried(user, console)
     console.post(f"/jobs/{first}/cancel")
     assert "cancelled" in console.until(f"/jobs/{first}", "The log is empty.").text
     failed = console.until(f"/jobs/{second}", "exited with code 1")
-    assert "Why it failed" in failed.text and f"<code>gpulane retry {second}</code>" in failed.html
+    assert "Why it failed" in failed.text and "“Retry” runs again" in failed.text
     user.write("mended", "")
     console.post(f"/jobs/{second}/retry")
     user.until_state(second, "succeeded")
