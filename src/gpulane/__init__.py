@@ -57,7 +57,6 @@ if TYPE_CHECKING:
     from gpulane.client.usage.report import UsageSource as UsageSource
     from gpulane.cluster.changes import Consequence as Consequence
     from gpulane.cluster.changes import StepFailed as StepFailed
-    from gpulane.cluster.node_control import Drain as Drain
     from gpulane.cluster.nodes import CardStatus as CardStatus
     from gpulane.cluster.nodes import NodeStatus as NodeStatus
     from gpulane.diagnosis.report import Cell as Cell
@@ -71,6 +70,7 @@ if TYPE_CHECKING:
     from gpulane.gpu.card import Gpu as Gpu
     from gpulane.gpu.card import Holder as Holder
     from gpulane.gpu.card import Host as Host
+    from gpulane.gpu.drain import Drain as Drain
     from gpulane.job.reason import ReasonCode as ReasonCode
     from gpulane.job.schema import job_schema as job_schema
     from gpulane.job.task import Attempt as Attempt
@@ -108,7 +108,6 @@ _MODULES = {
         "revert_cluster",
     ),
     "client.cluster.nodes": ("drain_nodes", "list_nodes", "return_nodes"),
-    "cluster.node_control": ("Drain",),
     "cluster.nodes": ("CardStatus", "NodeStatus"),
     "client.cluster.reports": (
         "ClusterHistory",
@@ -140,6 +139,7 @@ _MODULES = {
     "cluster.changes": ("Consequence", "StepFailed"),
     "errors": ("BadInput", "GpulaneError", "Refused", "StoreError", "Unreachable"),
     "gpu.card": ("Gpu", "Holder", "Host"),
+    "gpu.drain": ("Drain",),
     "job.schema": ("job_schema",),
     "job.task": ("Attempt", "NodeShare", "Task"),
     "job.reason": ("ReasonCode",),

@@ -142,7 +142,7 @@ def test_a_shared_card_is_listed_once_and_is_free_while_a_share_is():
     metadata = {"name": "n", "labels": {"nvidia.com/gpu.replicas": "2"}}
     node = {"metadata": metadata, "status": {"capacity": counts, "allocatable": counts}}
     [offer] = nodes.offers(node)
-    gpus = survey._counted_gpus(node, offer, [Holder(text=name) for name in "abc"], True)
+    gpus = survey._counted_gpus(node, None, offer, [Holder(text=n) for n in "abc"], True)
     assert [(g.shares, g.state, g.holder) for g in gpus] == [(2, "busy", "a, c"), (2, "free", "b")]
 
 

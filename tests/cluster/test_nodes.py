@@ -6,10 +6,11 @@ from msgspec.structs import replace
 from gpulane.cluster import proof
 from gpulane.cluster.changes import StepFailed
 from gpulane.cluster.health import script
-from gpulane.cluster.node_control import Drain, NodeControl, NodeState
+from gpulane.cluster.node_control import NodeControl, NodeState
 from gpulane.cluster.nodes import Nodes
 from gpulane.cluster.setup import Setup
 from gpulane.errors import BadInput, Refused
+from gpulane.gpu.drain import Drain
 from gpulane.transport.shell import Reply
 from testbed import driver
 from testbed.driver.fixture import StandIn

@@ -3,30 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, ClassVar, Literal
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, ClassVar
 
 from msgspec import Struct
 
+from gpulane.gpu.drain import Drain, Drainer
 from gpulane.transport.shell import Reply
 
 if TYPE_CHECKING:
     from gpulane.cluster.setup import Setup
 
-# Who asked for a drain: `node drain` or `verify --drain`, the health check, an apply or a revert,
-# or anyone but gpulane. A node that is down counts as drained by another.
-Drainer = Literal["command", "health", "rollout", "other"]
 LIFTABLE: tuple[Drainer, ...] = ("command", "health")  # what `node return` may lift
-
-
-class Drain(Struct, frozen=True, kw_only=True):
-    """One reason why a node or a card gets no jobs."""
-
-    by: Drainer
-    reason: str  # as it was given, without gpulane's own marks
-    gpu: str | None = None  # the UUID of the card or slice that is blamed, if any
-    is_whole: bool = True  # the host takes no GPU jobs; else only `gpu` is out
-    is_down: bool = False  # the host is off or doesn't answer
 
 
 class NodeState(Struct, frozen=True, kw_only=True):
@@ -34,11 +22,6 @@ class NodeState(Struct, frozen=True, kw_only=True):
 
     drains: tuple[Drain, ...] = ()
     uuids: tuple[str, ...] | None = None  # of its cards; None leaves it to the node's driver
-
-
-def is_among(gpu: str, others: Iterable[str]) -> bool:
-    """Whether one of the others is this card. A scheduler may know only a UUID's start."""
-    return any(other.startswith(gpu) or gpu.startswith(other) for other in others)
 
 
 class NodeControl(ABC):

@@ -14,10 +14,11 @@ from gpulane.cluster import proof
 from gpulane.cluster.changes import StepFailed
 from gpulane.cluster.health.live import note_return
 from gpulane.cluster.hosts import by_text
-from gpulane.cluster.node_control import LIFTABLE, Drain, NodeControl, NodeState, is_among
+from gpulane.cluster.node_control import LIFTABLE, NodeControl, NodeState
 from gpulane.cluster.returning import try_cards
 from gpulane.cluster.setup import Setup, on_each
 from gpulane.errors import BadInput, GpulaneError, Refused, Unreachable
+from gpulane.gpu.drain import Drain, is_among
 
 InService = Literal["in_service", "drained"]
 LONGEST_REASON = 500

@@ -13,8 +13,9 @@ from gpulane.checks.probe.run import DEEP_TESTS, Options
 from gpulane.cluster import proof
 from gpulane.cluster.changes import StepFailed
 from gpulane.cluster.health.live import faults_on
-from gpulane.cluster.node_control import Drain, NodeControl, is_among
+from gpulane.cluster.node_control import NodeControl
 from gpulane.cluster.proof import NodeDevice
+from gpulane.gpu.drain import Drain, is_among
 from gpulane.job.units import counted
 
 

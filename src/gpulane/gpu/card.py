@@ -6,6 +6,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+from gpulane.gpu.drain import Drain
+
 Version = tuple[int, int]
 
 
@@ -68,6 +70,7 @@ class Host(Struct, frozen=True, kw_only=True):
     uncounted: bool = False  # it is likely to have GPUs, which its scheduler doesn't count
     trouble: str | None = None  # why an uncounted host is out of service
     drained: bool = False  # that is only as someone has taken it out
+    drains: tuple[Drain, ...] = ()  # why it or its cards are out, as far as the scheduler tells
     no_access: str | None = None  # why this user's jobs can't run there, though it is in service
 
 

@@ -18,13 +18,13 @@ from gpulane.client.cluster.nodes import drain_nodes
 from gpulane.client.reports import TargetInfo
 from gpulane.cluster.health.section import HealthSection
 from gpulane.cluster.hosts import compress, short_name
-from gpulane.cluster.node_control import Drain, is_among
 from gpulane.cluster.nodes import LONGEST_REASON, control_of, hosts_of
 from gpulane.cluster.proof import cards_of, listed_uuids
 from gpulane.config.text import read_text
 from gpulane.diagnosis.findings import failed, skipped, warned
 from gpulane.diagnosis.report import Check, Drained
 from gpulane.errors import BadInput, GpulaneError, Refused
+from gpulane.gpu.drain import Drain, is_among
 from gpulane.job.units import counted
 
 _MARK = "verify: "

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Container, Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from gpulane.errors import Refused, Unreachable, did_you_mean
 from gpulane.gpu.card import Gpu, Holder, Host
 from gpulane.gpu.catalogue import from_label, identify
+from gpulane.gpu.drain import Drain, Drainer
 from gpulane.schedulers.gridengine import drains, marks
 from gpulane.schedulers.gridengine.settings import GridEngineSettings
 from gpulane.targets.batch.cards import UNNAMED
@@ -32,7 +33,14 @@ _GPU_MODELS = ("gpu_model", "gpu_type", "gputype", "gpu_name", "cuda.0.name")
 _GPU_MEMORIES = ("gpu_memory", "gpu_mem", "gpu_ram", "gpumem", "cuda.0.totalMem")
 _GPU_CAPABILITIES = ("gpu_capability", "gpu_compute_capability", "gpu_cc", "gpu_c")
 _MEMORIES = ("m_mem_free", "mem_free", "mem", "rmem", "ram", "h_rss", "virtual_free", "h_vmem")
-_TROUBLES = {"u": "can't be reached", "E": "is in an error state", "d": "is disabled"}
+_TROUBLES = {
+    "u": "can't be reached",
+    "E": "is in an error state",
+    "d": "is disabled",
+    "D": "is disabled by its calendar",
+    "s": "is suspended",
+    "C": "is suspended by its calendar",
+}
 
 
 class Complex(Struct, frozen=True):
@@ -58,6 +66,7 @@ class Instance(Struct, frozen=True, kw_only=True):
     holders: tuple[Holder, ...]  # one for each GPU that is taken
     trouble: str | None
     is_drained: bool = False  # the trouble is only that it is disabled or drained
+    drains: tuple[Drain, ...] = ()
     forced: tuple[tuple[str, str], ...]  # what a job must ask for to run here, with its value here
     most_time_s: int | None
 
@@ -199,6 +208,8 @@ def _instance(
     state = queue.findtext("state") or ""
     troubles = [f"{name} {said}" for key, said in _TROUBLES.items() if key in state][:1]
     own = closing.get(host.partition(".")[0].lower(), []) + marks.parse(values.get(marks.DRAIN, ""))
+    found = [Drain(by=cast(Drainer, by), gpu=gpu, reason=reason) for by, gpu, reason in own]
+    found += [Drain(by="other", reason=text, is_down="u" in state) for text in troubles]
     if reasons := "; ".join(dict.fromkeys(reason for _, _, reason in own)):
         troubles.append(f"{host} is drained: {reasons}")
     return Instance(
@@ -212,6 +223,7 @@ def _instance(
         holders=tuple(holders),
         trouble=", and ".join(troubles) or None,
         is_drained=bool(troubles) and not {"u", "E"} & set(state),
+        drains=tuple(found),
         forced=tuple(
             (key, value)
             for key, value in sorted(values.items())
@@ -247,7 +259,7 @@ def _as_it_is(instance: Instance) -> Host:
         with_state(gpu, instance.holders[at:][:1], instance.trouble, drained=instance.is_drained)
         for at, gpu in enumerate(instance.host.gpus)
     )
-    return replace(instance.host, gpus=tuple(gpus))
+    return replace(instance.host, gpus=tuple(gpus), drains=instance.drains)
 
 
 def _amount(text: str | None) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from gpulane.gpu.card import Gpu, Holder, Host
+from gpulane.gpu.drain import Drain
 from gpulane.schedulers.htcondor import discovery, drain_records
 from gpulane.schedulers.htcondor.drain_records import DRAIN_MARK, DrainRecord
 from gpulane.targets.capacity import with_state
@@ -16,6 +17,7 @@ from gpulane.targets.capacity import with_state
 _PLAIN = "Machine,TotalCpus,TotalMemory,TotalDisk,HasContainer,Start,IS_GLIDEIN,GLIDEIN_Site"
 _OF_GPU_SLOTS = (
     "SlotType|State|RemoteUser|JobId|(Assigned|Detected|Offline|Total|TotalSlot)GPUs|"
+    "Draining|DrainReason|Requirements|"
     "(GPU|CUDA|MIG)[a-z0-9_]+"  # which has gpulane's own too
 )
 _HAS_GPUS = "(TotalGPUs > 0 || size(OfflineGPUs) > 0)"
@@ -26,7 +28,12 @@ ads=$(condor_status -long -constraint '{_HAS_GPUS}' && echo &&
         -constraint 'SlotID == 1 && DynamicSlot =!= true && {_HAS_GPUS} =!= true') || exit
 printf '%s\\n' "$ads" | grep -iE '^(({_PLAIN.replace(",", "|")}|{_OF_GPU_SLOTS}) = |$)'"""
 _OFFLINE = "the administrator has taken it offline"
-_TAKEN = ("Claimed", "Matched", "Preempting")
+_OFFLINE_SETTING = "OFFLINE_MACHINE_RESOURCE_GPUs"
+LEAVING = "its startd is shutting down"
+FALSE_START = "its START is false"
+ROLLOUT = Drain(by="rollout", reason="an apply or a revert is changing it")
+_CHANGING = ("Matched", "Preempting")
+_TAKEN = ("Claimed", *_CHANGING)
 
 Ad = dict[str, str]  # values as written, by name in lower case
 
@@ -76,6 +83,73 @@ def drains_of(slots: Sequence[Ad]) -> list[DrainRecord]:
     return [record for record in records if record.by != drain_records.WISH]
 
 
+def kept_back(slots: Sequence[Ad]) -> list[str]:
+    """The ids of the cards that the site's own configuration keeps offline."""
+    ours = {id for record in drains_of(slots) for id in record.ids}
+    return [id for id in offline_ids(slots) if id not in ours]
+
+
+def drain_reason(slots: Sequence[Ad]) -> str | None:
+    """The reason of a condor_drain that is in force, which may be empty."""
+    return next((text(ad, "drainreason") for ad in slots if ad.get("draining") == "true"), None)
+
+
+def is_leaving(slots: Sequence[Ad]) -> bool:
+    """Whether the startd exits once its jobs have ended, as after condor_off -peaceful."""
+    is_closed = bool(slots) and all(ad.get("requirements") == "false" for ad in fixed(slots))
+    return is_closed and drain_reason(slots) is None
+
+
+def closure(slots: Sequence[Ad]) -> str | None:
+    """Why the machine takes no jobs, if that is not gpulane's doing."""
+    if (reason := drain_reason(slots)) is not None:
+        return f"condor_drain: {reason or 'no reason given'}"
+    if is_leaving(slots):
+        return LEAVING
+    if slots and all(is_false(ad.get("start", "")) for ad in fixed(slots)):
+        return FALSE_START
+    return None
+
+
+def is_false(start: str) -> bool:
+    """Whether START is false as it stands, also where a term of ours was added to that."""
+    return bool(
+        re.fullmatch(r"\(*false\)*( && [^|]*| && \(\(target\.requestgpus.*)?", start.lower())
+    )
+
+
+def all_drains(
+    slots: Sequence[Ad], records: Sequence[DrainRecord], why_closed: str | None
+) -> tuple[Drain, ...]:
+    """Our drains and those of others. `why_closed` is why they keep the whole host out, if so."""
+    theirs = [
+        Drain(by="other", reason=f"{id} is in {_OFFLINE_SETTING}", gpu=id, is_whole=False)
+        for id in kept_back(slots)
+        if id.startswith(("GPU-", "MIG-"))
+    ]
+    if why_closed:
+        theirs.append(Drain(by="other", reason=why_closed))
+    return (*map(drain_of, records), *theirs)
+
+
+def drain_of(record: DrainRecord) -> Drain:
+    return Drain(
+        by="command" if record.by == "command" else "health",
+        reason=record.reason,
+        gpu=record.gpu,
+        is_whole=not record.ids,
+    )
+
+
+def _shown_drains(slots: Sequence[Ad]) -> tuple[Drain, ...]:
+    """The drains that the slots show. A roll-out's covers the site's own START."""
+    if any(DRAIN_MARK in ad.get("start", "") for ad in slots):
+        return (*all_drains(slots, drains_of(slots), None), ROLLOUT)
+    # Until its job has started or left, a slot refuses others, as one that shuts down does.
+    is_passing = is_leaving(slots) and all(text(ad, "state") in _CHANGING for ad in fixed(slots))
+    return all_drains(slots, drains_of(slots), None if is_passing else closure(slots))
+
+
 def _host(name: str, slots: list[Ad], as_if_open: bool) -> Host:
     whole = {key: value for ad in slots for key, value in ad.items()}
     total = amount(whole, "totalgpus") or 0
@@ -89,6 +163,10 @@ def _host(name: str, slots: list[Ad], as_if_open: bool) -> Host:
         troubles = {id: "no slot offers it" for id in ids if id not in assigned}
     closable = [] if as_if_open else fixed(slots)
     drains = {id: why for ad in closable if (why := _why_closed(ad)) for id in _listed(ad)}
+    shown = () if as_if_open else _shown_drains(slots)
+    for drain in shown:
+        if drain.by == "other" and drain.is_whole and drain.reason != FALSE_START:
+            drains = dict.fromkeys(ids, drain.reason)
     drains |= dict.fromkeys(offline_ids(slots), _OFFLINE)
     for record in drains_of(slots):
         covered = [id for id in ids if id in record.ids or not record.ids]
@@ -110,6 +188,7 @@ def _host(name: str, slots: list[Ad], as_if_open: bool) -> Host:
             _as_it_is(replace(gpu, shares=shares[id] or 1), id, holders, troubles, drains)
             for gpu, id in zip(host.gpus, names, strict=True)
         ),
+        drains=shown,
         cpus=amount(whole, "totalcpus"),
         memory_mib=amount(whole, "totalmemory"),
     )

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from gpulane.config.value import Value
 from gpulane.gpu.card import Gpu, Host
 from gpulane.gpu.catalogue import from_label, identify
+from gpulane.gpu.drain import Drain, Drainer
 from gpulane.schedulers.kubernetes import card_labels, drains, placement
 from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest, Rejected
 from gpulane.schedulers.kubernetes.format.values import quantity
@@ -27,6 +28,9 @@ _PASSING_TAINT = re.compile(
     r"upgrad|terminat|shutdown",
     re.IGNORECASE,
 )
+# The taints that only follow a cordon or the Ready condition, and may outlast it for a moment.
+_FOLLOWING_TAINTS = ("kubernetes.io/unschedulable", "kubernetes.io/not-ready", "io/unreachable")
+DRAIN_KEYS: dict[Drainer, str] = {"command": drains.BY_COMMAND, "health": drains.BY_HEALTH}
 
 
 class Offer(Struct, frozen=True, kw_only=True):
@@ -127,6 +131,12 @@ def taints_of(node: Manifest) -> list[Manifest]:
     return node.get("spec", {}).get("taints") or []
 
 
+def taint_text(taint: Manifest) -> str:
+    """A taint as kubectl takes it."""
+    value = f"={taint['value']}" if taint.get("value") else ""
+    return f"{taint['key']}{value}:{taint['effect']}"
+
+
 def lasting_taints(node: Manifest) -> list[Manifest]:
     return [taint for taint in taints_of(node) if not is_passing_taint(taint)]
 
@@ -154,13 +164,31 @@ def is_barred_for_good(node: Manifest, tolerations: Sequence[Manifest]) -> bool:
     return not all(map(is_passing_taint, barring_taints(node, tolerations)))
 
 
-def why_drained(node: Manifest) -> str | None:
-    """Why the node has been taken out of service, if it has."""
+def drains_of(node: Manifest, tolerations: Sequence[Manifest] = ()) -> Iterator[Drain]:
+    """All that keeps a Pod with these tolerations off the node for the time being."""
+    for by, key in DRAIN_KEYS.items():
+        for gpu, reason in drains.blames(node, key):
+            yield Drain(by=by, reason=reason, gpu=gpu)
+    if drains.has_taint(node, drains.BY_ROLLOUT):
+        yield Drain(by="rollout", reason="'gpulane cluster' has drained it")
+    if node.get("spec", {}).get("unschedulable"):
+        yield Drain(by="other", reason="cordoned")
+    for taint in _others_passing_taints(node, tolerations):
+        yield Drain(by="other", reason=f"it has the taint {taint_text(taint)}")
+    if fault(node):
+        yield Drain(by="other", reason="NotReady", is_down=True)
+
+
+def why_drained(node: Manifest, tolerations: Sequence[Manifest] = ()) -> str | None:
+    """Why the node has been taken out of service for a Pod with these tolerations, if it has."""
     if reasons := drains.reasons(node):
         return f"it is drained: {reasons}"
     if drains.has_taint(node, drains.BY_ROLLOUT):
         return "'gpulane cluster' has drained it"
-    return "it is cordoned" if node.get("spec", {}).get("unschedulable") else None
+    if node.get("spec", {}).get("unschedulable"):
+        return "it is cordoned"
+    taints = _others_passing_taints(node, tolerations)
+    return f"it has the taint {taint_text(taints[0])}" if taints else None
 
 
 def why_closed(node: Manifest, tolerations: Sequence[Manifest]) -> str | None:
@@ -191,6 +219,15 @@ def is_selected(node: Manifest, spec: Manifest) -> bool:
     terms = placement.required_terms(spec)
     has_labels = (spec.get("nodeSelector") or {}).items() <= labels.items()
     return has_labels and (not terms or any(map(meets, terms)))
+
+
+def _others_passing_taints(node: Manifest, tolerations: Sequence[Manifest]) -> list[Manifest]:
+    """The taints by which anyone but gpulane keeps such a Pod off the node for a while."""
+    return [
+        taint
+        for taint in filter(is_passing_taint, barring_taints(node, tolerations))
+        if not (taint["key"].startswith("gpulane/") or taint["key"].endswith(_FOLLOWING_TAINTS))
+    ]
 
 
 def _passes(value: str | None, test: Manifest) -> bool:

@@ -162,22 +162,24 @@ def hosts_with_holders(cluster: ApiServer, tolerations: Sequence[Manifest] = ())
     hosts = []
     for node in known:
         host = nodes.bare_host(node)
-        gpus = [
-            gpu
-            for offer in nodes.offers(node)
-            for gpu in _counted_gpus(node, offer, holders[host.host, offer.resource], sees_all)
-        ]
-        if not gpus and (own := claimed.get(host.host)):
-            host = replace(host, driver=own[0].driver, cuda=own[0].cuda)
-            gpus = [_out_of_service(node, d.gpu, d.gpu.holders) or d.gpu for d in own]
         spec = {"tolerations": list(tolerations)}
         placement.tolerate(spec, placement.GPU, *(offer.resource for offer in nodes.offers(node)))
+        drain = nodes.why_drained(node, spec["tolerations"])
+        gpus = []
+        for offer in nodes.offers(node):
+            gpus += _counted_gpus(node, drain, offer, holders[host.host, offer.resource], sees_all)
+        if not gpus and (own := claimed.get(host.host)):
+            host = replace(host, driver=own[0].driver, cuda=own[0].cuda)
+            gpus = [_out_of_service(node, drain, d.gpu, d.gpu.holders) or d.gpu for d in own]
+        host = replace(host, drains=tuple(nodes.drains_of(node, spec["tolerations"])))
         closed = nodes.why_closed(node, spec["tolerations"]) if not nodes.fault(node) else None
         hosts.append(replace(host, gpus=tuple(gpus), no_access=closed if gpus else None))
     return hosts
 
 
-def _counted_gpus(node: Manifest, offer: Offer, taken: list[Holder], sees_all: bool) -> list[Gpu]:
+def _counted_gpus(
+    node: Manifest, drain: str | None, offer: Offer, taken: list[Holder], sees_all: bool
+) -> list[Gpu]:
     """An offer's GPUs with their states. Kubernetes only counts them, so taken ones come first."""
     healthy, gpus = nodes.count_of(node, offer.resource, "allocatable") // offer.shares, []
     for at, gpu in enumerate(offer.cards):
@@ -185,7 +187,7 @@ def _counted_gpus(node: Manifest, offer: Offer, taken: list[Holder], sees_all: b
         holders = taken[at :: len(offer.cards)][: gpu.shares]
         if at >= healthy and not drains.reasons(node):
             gpu = with_state(gpu, holders, "the device plugin reports it as unhealthy")
-        elif out := _out_of_service(node, gpu, holders):
+        elif out := _out_of_service(node, drain, gpu, holders):
             gpu = out
         elif len(holders) == gpu.shares:
             gpu = with_state(gpu, holders, None)
@@ -195,10 +197,12 @@ def _counted_gpus(node: Manifest, offer: Offer, taken: list[Holder], sees_all: b
     return gpus
 
 
-def _out_of_service(node: Manifest, gpu: Gpu, holders: Sequence[Holder]) -> Gpu | None:
-    """The card with its state, if its node is down or drained."""
+def _out_of_service(
+    node: Manifest, drain: str | None, gpu: Gpu, holders: Sequence[Holder]
+) -> Gpu | None:
+    """The card with its state, if its node is down, or drained for the reason `drain`."""
     fault = nodes.fault(node)
-    trouble = fault or nodes.why_drained(node)
+    trouble = fault or drain
     return with_state(gpu, holders, trouble, drained=not fault) if trouble else None
 
 

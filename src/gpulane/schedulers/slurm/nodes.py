@@ -10,8 +10,10 @@ from msgspec.structs import replace
 
 from gpulane.gpu.card import Gpu, Host
 from gpulane.gpu.catalogue import from_label, identify
+from gpulane.gpu.drain import Drain
 from gpulane.gpu.names import parse
 from gpulane.schedulers.slurm import holders
+from gpulane.schedulers.slurm.drains import drains_in, states_in
 from gpulane.schedulers.slurm.format.options import NAMED_FOR_GPUS
 from gpulane.targets.batch.cards import UNNAMED
 from gpulane.targets.capacity import with_state
@@ -37,6 +39,7 @@ class PartitionNode(Struct, frozen=True, kw_only=True):
     has_gres: bool = True  # off where its GPUs are only likely, as Slurm counts none
     trouble: str | None
     is_drained: bool = False  # the trouble is only that someone has taken it out of service
+    drains: tuple[Drain, ...] = ()
     partition: str
     is_default: bool
     is_open: bool
@@ -57,7 +60,7 @@ class PartitionNode(Struct, frozen=True, kw_only=True):
             )
             for gpu, card in zip(self.host.gpus, cards, strict=True)
         )
-        return replace(self.host, gpus=tuple(gpus))
+        return replace(self.host, gpus=tuple(gpus), drains=self.drains)
 
 
 def parse_nodes(output: str, names: CardNames) -> list[PartitionNode]:
@@ -117,7 +120,12 @@ def as_uncounted(nodes: Sequence[PartitionNode], names: CardNames) -> dict[str |
     """For a site without GRES: by name, the hosts that are likely to have GPUs."""
     return {
         node.host.host: replace(
-            node.host, gpus=(), uncounted=True, trouble=node.trouble, drained=node.is_drained
+            node.host,
+            gpus=(),
+            uncounted=True,
+            trouble=node.trouble,
+            drained=node.is_drained,
+            drains=node.drains,
         )
         for node in with_likely_gpus(nodes, names, 1)
         if node.types
@@ -148,7 +156,8 @@ def _node(row: list[str], names: CardNames) -> PartitionNode:
     reason = reason.removesuffix("|").strip()
     types, gpus = cards_of(name, gres, features, names)
     is_short = bool(re.search("count (reported lower|too low)", reason))  # slurmctld's own drain
-    said = f": {reason}" if reason not in ("none", "Unknown", "") else ""
+    reason = "" if reason in ("none", "Unknown") else reason
+    said = f": {reason}" if reason else ""
     return PartitionNode(
         host=Host(
             host=name,
@@ -163,6 +172,7 @@ def _node(row: list[str], names: CardNames) -> PartitionNode:
         shares=_shares(gres, len(types)),
         trouble=f"the node is {state}{said}" if _OUT_OF_SERVICE.search(state) else None,
         is_drained=bool(_DRAINED.search(state)) and not (_BROKEN.search(state) or is_short),
+        drains=drains_in(states_in(state), reason),
         partition=partition.removesuffix("*"),
         is_default=partition.endswith("*"),
         is_open=available == "up",

@@ -11,7 +11,8 @@ from typing import cast
 from gpulane.cluster.changes import StepFailed
 from gpulane.cluster.health import script
 from gpulane.cluster.hosts import short_name
-from gpulane.cluster.node_control import Drain, Drainer, NodeControl, NodeState
+from gpulane.cluster.node_control import NodeControl, NodeState
+from gpulane.gpu.drain import Drain, Drainer
 from gpulane.schedulers.gridengine import drains, marks
 from gpulane.schedulers.gridengine.setup import draining
 from gpulane.schedulers.gridengine.setup.cell import READ_CELL, READ_CONFIGURATIONS, SgeCell

@@ -239,7 +239,7 @@ Then run `condor_restart -peaceful -daemon startd` on each host, which waits for
             self._drain(host).turn_on()
         reason = self._drain(host).reopen()
         # A startd that we had turned off still exits after its jobs, but then starts again.
-        return None if _TURNED_OFF in intakes and reason == startd.LEAVING else reason
+        return None if _TURNED_OFF in intakes and reason == machines.LEAVING else reason
 
     def busy(self, hosts: Sequence[str]) -> dict[str, str]:
         """The collector may lag, so a drained host is asked too: at once if it seems idle."""

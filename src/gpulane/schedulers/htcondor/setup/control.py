@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from gpulane.cluster.changes import POLLING, StepFailed
 from gpulane.cluster.hosts import short_name
 from gpulane.cluster.machine import Machine
-from gpulane.cluster.node_control import Drain, NodeControl, NodeState, is_among
+from gpulane.cluster.node_control import NodeControl, NodeState
 from gpulane.cluster.proof import listed_uuids
 from gpulane.cluster.setup import on_each
 from gpulane.errors import Refused, Unreachable
-from gpulane.schedulers.htcondor import drain_records
+from gpulane.gpu.drain import Drain, is_among
+from gpulane.schedulers.htcondor import drain_records, machines
 from gpulane.schedulers.htcondor.drain_records import DrainRecord, offline_ids
 from gpulane.schedulers.htcondor.setup import startd
 from gpulane.schedulers.htcondor.setup.drain import RECONFIG_S, SPREAD_S, StartdDrain
@@ -42,7 +43,9 @@ class HTCondorControl(NodeControl):
         def state(host: str) -> NodeState:
             slots = pool.get(short_name(host))
             if slots and not slots.has_our_drain:
-                return NodeState(drains=_drains(slots, slots.records, slots.closure))
+                return NodeState(
+                    drains=machines.all_drains(slots.ads, slots.records, slots.closure)
+                )
             try:
                 return _own_word(self.setup.machine(host))
             except Unreachable:
@@ -88,7 +91,7 @@ class HTCondorControl(NodeControl):
         found = startd.look_at(machine)
         folder = DrainFolder(machine, found)
         on_record = records_on(machine)
-        lifted = [r for r in (*on_record, *found.slots.records) if _drain_of(r) in drains]
+        lifted = [r for r in (*on_record, *found.slots.records) if machines.drain_of(r) in drains]
         if found.slots.card_count < self.setup.nodes[host].offered_count:
             _find_cards_again(machine, found)
         for record in set(lifted) & set(on_record):
@@ -164,34 +167,11 @@ def _own_word(machine: Machine) -> NodeState:
     process = startd.process_of(machine)
     # One whose file was removed by hand holds until the startd is reconfigured.
     records = list(dict.fromkeys([*records_on(machine), *process.slots.records]))
-    drains = _drains(process.slots, records, process.closure)
+    drains = machines.all_drains(process.slots.ads, records, process.closure)
     if process.has_read_our_drain:
-        drains += (Drain(by="rollout", reason="an apply or a revert is changing it"),)
+        drains += (machines.ROLLOUT,)
     uuids = listed_uuids(listing(machine))
     for id in [*(record.gpu or "" for record in records), *process.slots.ids]:
         if id.startswith(("GPU-", "MIG-")) and not is_among(id, uuids):
             uuids.append(id)
     return NodeState(drains=drains, uuids=tuple(uuids))
-
-
-def _drains(
-    slots: SlotAds, records: Sequence[DrainRecord], closure: str | None
-) -> tuple[Drain, ...]:
-    """Our drains and those of others. `closure` is why they keep the whole host out, if so."""
-    theirs = [
-        Drain(by="other", reason=f"{id} is in {OFFLINE}", gpu=id, is_whole=False)
-        for id in slots.offline
-        if id.startswith(("GPU-", "MIG-"))
-    ]
-    if closure:
-        theirs.append(Drain(by="other", reason=closure))
-    return (*map(_drain_of, records), *theirs)
-
-
-def _drain_of(record: DrainRecord) -> Drain:
-    return Drain(
-        by="command" if record.by == "command" else "health",
-        reason=record.reason,
-        gpu=record.gpu,
-        is_whole=not record.ids,
-    )

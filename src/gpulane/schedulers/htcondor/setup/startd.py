@@ -30,8 +30,6 @@ _WORKING = ("Claimed", "Preempting")
 BUSY_SCRIPT = """condor_status -af Machine -constraint \\
     '(State == "Claimed" || State == "Preempting") && Activity != "Idle"'"""
 ADDRESS = 'address=$(head -n 1 "$(condor_config_val STARTD_ADDRESS_FILE)" 2>/dev/null)'
-LEAVING = "its startd is shutting down"
-_FALSE_START = "its START is false"
 _PART = "--- gpulane ---"
 _PROCESS_SCRIPT = f"""\
 {ADDRESS}
@@ -61,7 +59,7 @@ class SlotAds:
         self.records = machines.drains_of(ads)
         ours = {id for record in self.records for id in record.ids}
         self._drained = [id for id in machines.offline_ids(ads) if id in ours]
-        self.offline = [id for id in machines.offline_ids(ads) if id not in ours]  # by the site
+        self.offline = machines.kept_back(ads)
         self.first = ads[0] if ads else {}
 
     def __bool__(self) -> bool:
@@ -114,25 +112,17 @@ class SlotAds:
     @property
     def drain_reason(self) -> str | None:
         """The reason of a condor_drain that is in force, which may be empty."""
-        draining = (ad for ad in self.ads if ad.get("draining") == "true")
-        return next((text(ad, "drainreason") for ad in draining), None)
+        return machines.drain_reason(self.ads)
 
     @property
     def is_leaving(self) -> bool:
         """Whether the startd exits once its jobs have ended, as after condor_off -peaceful."""
-        is_closed = bool(self) and all(ad.get("requirements") == "false" for ad in self.fixed)
-        return is_closed and self.drain_reason is None
+        return machines.is_leaving(self.ads)
 
     @property
     def closure(self) -> str | None:
         """Why the host takes no jobs, if that is someone else's doing."""
-        if self.drain_reason is not None:
-            return f"condor_drain: {self.drain_reason or 'no reason given'}"
-        if self.is_leaving:
-            return LEAVING
-        if self and all(_is_false(ad.get("start", "")) for ad in self.fixed):
-            return _FALSE_START
-        return None
+        return machines.closure(self.ads)
 
 
 class StartdProcess(Struct, frozen=True):
@@ -157,8 +147,8 @@ class StartdProcess(Struct, frozen=True):
     @property
     def closure(self) -> str | None:
         if self.runs:
-            is_covered = self.has_read_our_drain and _is_false(self.start)
-            return self.slots.closure or (_FALSE_START if is_covered else None)
+            is_covered = self.has_read_our_drain and machines.is_false(self.start)
+            return self.slots.closure or (machines.FALSE_START if is_covered else None)
         return "its startd was turned off" if self.is_off else "its startd doesn't run"
 
 
@@ -274,11 +264,4 @@ def _process(who: str, ads: str) -> StartdProcess:
         start="".join(re.findall(r"^START: (.*)", who, re.MULTILINE)).strip(),
         has_read_our_drain=DRAIN_MARK in who,
         slots=SlotAds(machines.ads(ads)),
-    )
-
-
-def _is_false(start: str) -> bool:
-    """Whether START is false as it stands, also where a term of ours was added to that."""
-    return bool(
-        re.fullmatch(r"\(*false\)*( && [^|]*| && \(\(target\.requestgpus.*)?", start.lower())
     )

@@ -88,7 +88,7 @@ class KubernetesSetup(Setup):
             if len({(taint["key"], taint["effect"]) for taint in taints}) < len(taints):
                 raise group.refusal("two taints have the same key and effect", "taint")
             for taint in filter(nodes.is_passing_taint, taints):
-                message = f"{objects.taint_text(taint)} reads as a passing state of a node"
+                message = f"{nodes.taint_text(taint)} reads as a passing state of a node"
                 raise group.refusal(message, "taint", fix="Set it with 'kubectl taint'.")
             is_ours = keys.plugin_of(cluster, group) in (None, True)
             if is_ours and not objects.runs_on(image, group.arch):

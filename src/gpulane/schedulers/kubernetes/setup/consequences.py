@@ -229,8 +229,8 @@ def _gained_taints(
     """Each barring taint that some of these nodes have only in `after`, with those nodes."""
     gained: dict[str, list[str]] = {}
     for name in names:
-        had = set(map(objects.taint_text, nodes.taints_of(before[name])))
-        for text in map(objects.taint_text, nodes.barring_taints(after[name], ())):
+        had = set(map(nodes.taint_text, nodes.taints_of(before[name])))
+        for text in map(nodes.taint_text, nodes.barring_taints(after[name], ())):
             if text not in had:
                 gained.setdefault(text, []).append(name)
     return gained

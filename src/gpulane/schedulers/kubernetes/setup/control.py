@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
 from gpulane.cluster import proof
-from gpulane.cluster.node_control import Drain, Drainer, NodeControl, NodeState
+from gpulane.cluster.node_control import NodeControl, NodeState
 from gpulane.errors import Unreachable
+from gpulane.gpu.drain import Drain
 from gpulane.schedulers.kubernetes import drains as marks
 from gpulane.schedulers.kubernetes import nodes
 from gpulane.schedulers.kubernetes.connection import Manifest
@@ -24,7 +25,6 @@ from gpulane.transport.shell import Reply
 if TYPE_CHECKING:
     from gpulane.schedulers.kubernetes.setup.changes import KubernetesSetup
 
-_KEYS: dict[Drainer, str] = {"command": marks.BY_COMMAND, "health": marks.BY_HEALTH}
 _MOST_LISTING_PODS = 4  # with more nodes of unknown cards, a listing goes without their UUIDs
 
 
@@ -40,14 +40,14 @@ class KubernetesControl(NodeControl):
         unknown = None if [*uuids.values()].count(()) <= _MOST_LISTING_PODS else ()
         absent = Drain(by="other", reason="the cluster has no such node", is_down=True)
         return {
-            host: NodeState(drains=tuple(_drains_of(node)), uuids=uuids[host] or unknown)
+            host: NodeState(drains=tuple(nodes.drains_of(node)), uuids=uuids[host] or unknown)
             if node
             else NodeState(drains=(absent,))
             for host, node in found.items()
         }
 
     def drain(self, host: str, drain: Drain) -> None:
-        key = _KEYS[drain.by]
+        key = nodes.DRAIN_KEYS[drain.by]
 
         def add(node: Manifest) -> None:
             others = [blame for blame in marks.blames(node, key) if blame[0] != drain.gpu]
@@ -59,11 +59,11 @@ class KubernetesControl(NodeControl):
         server, name = self.setup.server, self.setup.node_name(host)
         live = server.call("GET", f"{nodes.NODES}/{name}")
         # A card that stays drained may be missing, and keeps the node out anyway.
-        if not any(drain.gpu and drain not in drains for drain in _drains_of(live)):
+        if not any(drain.gpu and drain not in drains for drain in nodes.drains_of(live)):
             self._offer_all(host, live)
 
         def remove(node: Manifest) -> None:
-            for by, key in _KEYS.items():
+            for by, key in nodes.DRAIN_KEYS.items():
                 gone = [(drain.gpu, drain.reason) for drain in drains if drain.by == by]
                 marks.put(node, key, [b for b in marks.blames(node, key) if b not in gone])
 
@@ -105,15 +105,3 @@ class KubernetesControl(NodeControl):
             return tuple(map(str, note["uuids"]))
         devices = (d for d in self.setup.site.survey.devices if d.node == node["metadata"]["name"])
         return tuple(device.gpu.uuid for device in devices if device.gpu.uuid)
-
-
-def _drains_of(node: Manifest) -> Iterator[Drain]:
-    for by, key in _KEYS.items():
-        for gpu, reason in marks.blames(node, key):
-            yield Drain(by=by, reason=reason, gpu=gpu)
-    if marks.has_taint(node, marks.BY_ROLLOUT):
-        yield Drain(by="rollout", reason="'gpulane cluster' has drained it")
-    if theirs := rollout.others_drain(node):
-        yield Drain(by="other", reason=theirs)
-    if nodes.fault(node):
-        yield Drain(by="other", reason="NotReady", is_down=True)

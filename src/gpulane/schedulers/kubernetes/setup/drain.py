@@ -30,8 +30,6 @@ _DAEMONS_TOLERATE = {
     **dict.fromkeys(("disk-pressure", "memory-pressure", "pid-pressure"), "NoSchedule"),
     "unschedulable": "NoSchedule",
 }
-# The taints that only follow a cordon or the Ready condition, and may outlast it for a moment.
-_FOLLOWING_TAINTS = ("kubernetes.io/unschedulable", "kubernetes.io/not-ready", "io/unreachable")
 _MOST_REPLACEMENTS = 3
 OFFER_S = 600
 
@@ -50,16 +48,6 @@ def reopen(server: ApiServer, name: str, intakes: Collection[str]) -> str | None
 
     node = edit_node(server, name, lift)
     return "it is cordoned" if node["spec"].get("unschedulable") else drains.reasons(node) or None
-
-
-def others_drain(node: Manifest) -> str | None:
-    """How anyone but gpulane has taken the node out of service for the time being, if so."""
-    if node["spec"].get("unschedulable"):
-        return "cordoned"
-    for taint in filter(nodes.is_passing_taint, nodes.barring_taints(node, ())):
-        if not (taint["key"].startswith("gpulane/") or taint["key"].endswith(_FOLLOWING_TAINTS)):
-            return f"it has the taint {objects.taint_text(taint)}"
-    return None
 
 
 def busy(server: ApiServer, names: Collection[str], staying_up: Collection[str]) -> dict[str, str]:

@@ -45,12 +45,6 @@ def labels(group: Group) -> dict[str, str]:
     return {f"{GPU}.{name}": value for name, value in facts.items()}
 
 
-def taint_text(taint: Manifest) -> str:
-    """A taint as kubectl takes it."""
-    value = f"={taint['value']}" if taint.get("value") else ""
-    return f"{taint['key']}{value}:{taint['effect']}"
-
-
 def parse_taint(text: str) -> Manifest:
     pair, _, effect = text.rpartition(":")
     key, _, value = pair.partition("=")

@@ -241,7 +241,7 @@ class KubernetesPlanner:
             others = [t for t in present if (t["key"], t["effect"]) not in replaced]
             own = [taint for taint in others if not self._is_of_group(taint, group)]
             for taint in own:
-                self._remark(name, f"its own taint {objects.taint_text(taint)} stays")
+                self._remark(name, f"its own taint {nodes.taint_text(taint)} stays")
             has_usual = any(placement.is_gpu_resource(taint["key"]) for taint in wanted)
             if (self._section.taint is False and wanted) or (self._section.taint and not has_usual):
                 self._remark(name, "its group's 'taint' comes before kubernetes.taint")
@@ -267,8 +267,8 @@ class KubernetesPlanner:
         for name in self._working.get(group.name, ()):
             entry = self._entries.get(f"node {name}")
             earlier = NodeMarks.parse(entry.replaced)[1] if entry else []
-            texts = map(objects.taint_text, [*nodes.taints_of(self._site.nodes[name]), *earlier])
-            if objects.taint_text(taint) not in texts:
+            texts = map(nodes.taint_text, [*nodes.taints_of(self._site.nodes[name]), *earlier])
+            if nodes.taint_text(taint) not in texts:
                 return False
         return bool(self._working.get(group.name))
 
@@ -276,7 +276,7 @@ class KubernetesPlanner:
         """What all of a new node's twins have, or our own taint if each has some other."""
         if group.name not in self._inherited:
             found = [
-                {objects.taint_text(t) for t in nodes.lasting_taints(twin) if not _is_of_a_role(t)}
+                {nodes.taint_text(t) for t in nodes.lasting_taints(twin) if not _is_of_a_role(t)}
                 for twin in self._twins(group)
             ]
             common = set.intersection(*found) or {objects.TAINT} if found and all(found) else set()

@@ -124,11 +124,11 @@ class NodeMarks(OnNode):
         labels, taints = self.parse(value)
         others = {k: v for k, v in nodes.labels_of(node).items() if k not in objects.LABELS}
         node["metadata"]["labels"] = others | labels
-        lasting, wanted = nodes.lasting_taints(node), {objects.taint_text(t): t for t in taints}
+        lasting, wanted = nodes.lasting_taints(node), {nodes.taint_text(t): t for t in taints}
         kept = [
             taint
             for taint in nodes.taints_of(node)
-            if wanted.pop(objects.taint_text(taint), None) or taint not in lasting
+            if wanted.pop(nodes.taint_text(taint), None) or taint not in lasting
         ]
         node["spec"]["taints"] = [*kept, *wanted.values()]
 

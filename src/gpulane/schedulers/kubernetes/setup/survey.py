@@ -59,14 +59,11 @@ def survey(hosts: Sequence[Host], server: ApiServer, settings: KubernetesSetting
             found.hosts.append(replace(host, gpus=physical_cards(node, host.gpus)))
             found.keys[name] = keys
         if host.gpus:
-            taints = sorted(map(objects.taint_text, nodes.lasting_taints(node)))
+            taints = sorted(map(nodes.taint_text, nodes.lasting_taints(node)))
             shares = {gpu.shares for gpu in host.gpus}
             keys["shares"] = max(shares) if len(shares) == 1 and 1 not in shares else None
             keys["device_plugin"] = plugins.get(name)
             keys["taint"] = taints[0] if len(taints) == 1 else taints or None
-            passing = [t for t in nodes.barring_taints(node, ()) if nodes.is_passing_taint(t)]
-            if passing and not (host.no_access or nodes.fault(node) or nodes.why_drained(node)):
-                found.unproved[name] = f"it has the taint {objects.taint_text(passing[0])} for now"
     return found if any(host.gpus for host in found.hosts) else replace(found, keys={})
 
 

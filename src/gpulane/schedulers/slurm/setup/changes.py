@@ -24,10 +24,11 @@ from gpulane.cluster.survey import SiteSurvey
 from gpulane.config.kinds import Key, section
 from gpulane.errors import BadInput, Refused
 from gpulane.gpu.card import Host
+from gpulane.schedulers.slurm.drains import INVALID
 from gpulane.schedulers.slurm.setup import cards, devices, goals, hooks, scripts, slices
 from gpulane.schedulers.slurm.setup.config import SHARES, SlurmConf, gpus_in, serves, shares_in
 from gpulane.schedulers.slurm.setup.consequences import SlurmConsequences
-from gpulane.schedulers.slurm.setup.controller import CONFINE, INVALID, Records, SlurmController
+from gpulane.schedulers.slurm.setup.controller import CONFINE, Records, SlurmController
 from gpulane.schedulers.slurm.setup.edits import NodeGoal, with_devices, with_setting
 from gpulane.schedulers.slurm.setup.files import USUAL_PATHS, SiteGoal, SlurmFiles, find_config
 from gpulane.schedulers.slurm.setup.goals import Runs, SlurmGoals

@@ -21,6 +21,7 @@ from gpulane.cluster.drains import Drains
 from gpulane.cluster.hosts import short_name
 from gpulane.cluster.setup import Outage, Setup, on_each
 from gpulane.schedulers.slurm import records
+from gpulane.schedulers.slurm.drains import INVALID
 from gpulane.schedulers.slurm.hostlist import expanded
 from gpulane.schedulers.slurm.records import NodeRecord
 from gpulane.schedulers.slurm.setup.config import Definition
@@ -30,7 +31,7 @@ from gpulane.transport.shell import Reply
 
 Records = dict[str, NodeRecord]  # by short name
 
-INVALID = ("INVALID_REG", "INVAL")  # the states of a node that has less than slurm.conf says
+
 REREAD = "reread slurm.conf"  # in a node's journal: its slurmd is owed a restart without a drain
 CONFINE = "confine the other nodes"  # in the controller's journal: what a trial has left
 _START_S = 120

@@ -14,6 +14,7 @@ from gpulane.cluster.model import AlikeCards, Group
 from gpulane.cluster.setup import Setup, on_each
 from gpulane.errors import BadInput
 from gpulane.gpu.names import parse
+from gpulane.schedulers.slurm.drains import INVALID
 from gpulane.schedulers.slurm.records import NodeRecord
 from gpulane.schedulers.slurm.setup import cards, devices, policy, slices
 from gpulane.schedulers.slurm.setup.config import (
@@ -25,7 +26,7 @@ from gpulane.schedulers.slurm.setup.config import (
     serves,
     shares_in,
 )
-from gpulane.schedulers.slurm.setup.controller import INVALID, Records
+from gpulane.schedulers.slurm.setup.controller import Records
 from gpulane.schedulers.slurm.setup.devices import CardEdit
 from gpulane.schedulers.slurm.setup.edits import NodeGoal, device_lines_for
 from gpulane.schedulers.slurm.setup.files import SlurmFiles

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 from gpulane.cluster.changes import StepFailed
 from gpulane.cluster.hosts import short_name
-from gpulane.cluster.node_control import Drain, NodeControl, NodeState
+from gpulane.cluster.node_control import NodeControl, NodeState
 from gpulane.cluster.setup import Setup
 from gpulane.errors import Refused
+from gpulane.gpu.drain import Drain
+from gpulane.schedulers.slurm.drains import drains_in
 from gpulane.schedulers.slurm.records import NodeRecord
-from gpulane.schedulers.slurm.setup.controller import INVALID, SlurmController
+from gpulane.schedulers.slurm.setup.controller import SlurmController
 from gpulane.schedulers.slurm.setup.reasons import Mark, NodeReason
 
 _UNKNOWN = "Slurm doesn't know this node"
@@ -18,12 +20,6 @@ _UNKNOWN = "Slurm doesn't know this node"
 _RIGHTS = """\
 id -u | grep -x 0 || scontrol show config | grep "^SlurmUser .*($(id -u))" ||
     sacctmgr -nP show user "$(id -un)" format=AdminLevel 2>/dev/null | grep -x Administrator || :"""
-_SILENT = {
-    "POWERED_DOWN": "it is powered down",
-    "POWERING_DOWN": "it is powering down",
-    "FUTURE": "it is not in use yet",
-    "NOT_RESPONDING": "it is not responding",
-}
 
 
 class SlurmNodeControl(NodeControl):
@@ -72,17 +68,4 @@ def _mark(drain: Drain) -> Mark:
 def _drains(node: NodeRecord | None) -> tuple[Drain, ...]:
     if not node:
         return (Drain(by="other", reason=_UNKNOWN),)
-    reason = NodeReason(node.states, node.reason)
-    drains = [Drain(by=mark.by, reason=mark.text, gpu=mark.gpu) for mark in reason.marks]
-    silence = next((text for state, text in _SILENT.items() if node.is_in(state)), None)
-    if reason.is_rollouts:
-        text = "a cluster apply or revert is changing it"
-        drains.append(Drain(by="rollout", reason=text, is_down=bool(silence)))
-    elif reason.theirs is not None:
-        text = reason.theirs or "+".join(sorted(node.states))
-        drains.append(Drain(by="other", reason=text, is_down=bool(silence)))
-    elif silence:
-        drains.append(Drain(by="other", reason=silence, is_down=True))
-    elif node.is_in(*INVALID):
-        drains.append(Drain(by="other", reason="it has registered with less than slurm.conf says"))
-    return tuple(drains)
+    return drains_in(node.states, node.reason)

@@ -25,9 +25,10 @@ from gpulane.cluster.changes import Action, Change, Phase, Rolling, Stage
 from gpulane.cluster.drains import Drains
 from gpulane.cluster.hosts import short_name
 from gpulane.cluster.setup import Setup
+from gpulane.schedulers.slurm.drains import INVALID
 from gpulane.schedulers.slurm.setup import slices
 from gpulane.schedulers.slurm.setup.config import SlurmConf, gpus_in, serves, shares_in
-from gpulane.schedulers.slurm.setup.controller import INVALID, REREAD, Records, SlurmController
+from gpulane.schedulers.slurm.setup.controller import REREAD, Records, SlurmController
 from gpulane.schedulers.slurm.setup.files import SlurmFiles
 from gpulane.schedulers.slurm.setup.syntax import Texts
 

@@ -7,8 +7,8 @@ from shlex import join, quote
 from gpulane.cluster.health import script
 from gpulane.cluster.hosts import short_name
 from gpulane.cluster.machine import HostFile
-from gpulane.cluster.node_control import Drain
 from gpulane.cluster.setup import Setup
+from gpulane.gpu.drain import Drain
 from gpulane.schedulers.gridengine import marks
 from gpulane.schedulers.gridengine.setup import draining, objects
 from gpulane.schedulers.gridengine.setup.cell import SENSORS
