@@ -17,10 +17,10 @@ from gpulane.cli.output import (
     is_terminal,
     print_json,
     print_table,
-    printable,
     say,
     show_live_line,
 )
+from gpulane.client.plain_text import printable
 from gpulane.diagnosis.report import WORST_FIRST, Check, OnProgress, Report, by_host, short_id
 from gpulane.errors import BadInput
 

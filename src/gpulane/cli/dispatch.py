@@ -48,7 +48,7 @@ def _log_to_standard_error() -> None:
     """Print gpulane's debug log. Other libraries' logs stay off, since they may hold secrets."""
     import logging
 
-    from gpulane.cli.output import printable
+    from gpulane.client.plain_text import printable
 
     class Printable(logging.Formatter):
         """Spells out control characters, so that a reply can't drive the terminal."""

@@ -10,8 +10,9 @@ from collections.abc import Iterable, Sequence
 from msgspec.structs import asdict
 
 from gpulane.cli.log_view import LogPrinter
-from gpulane.cli.output import is_terminal, printable, say, show_live_line
+from gpulane.cli.output import is_terminal, say, show_live_line
 from gpulane.client.api import Client
+from gpulane.client.plain_text import printable
 from gpulane.client.reports import JobStatus, LogChunk
 from gpulane.job.params_text import failure_text
 from gpulane.job.task import Task

@@ -4,21 +4,20 @@ from __future__ import annotations
 
 import argparse
 import os
-import re
 import signal
 import sys
 import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import islice
 from typing import TextIO
 
 import msgspec
 
 from gpulane.client.api import Client
+from gpulane.client.plain_text import printable
 
 _PAGE = 2000
-_PLAIN_NUMBER = r"[-+]?[0-9]*\.?[0-9]+\.?([eE][-+]?[0-9]+)?"
 _COLOURS = {
     **dict.fromkeys(("succeeded", "free", "pass", "yes"), "32"),
     **dict.fromkeys(("failed", "lost", "unhealthy", "fail", "no"), "31"),
@@ -99,29 +98,8 @@ def _json(value: object) -> bytes:
         return json.dumps(msgspec.to_builtins(value), indent=2).encode()
 
 
-def print_csv(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    import csv
-
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerows(map(_inert, row) for row in chain([headings], rows))
-
-
-def _inert(value: object) -> str:
-    """A CSV cell that no spreadsheet takes for a formula."""
-    text = "" if value is None else printable(str(value), keep="\n")
-    is_formula = text.lstrip().startswith(("=", "+", "-", "@"))
-    return f"'{text}" if is_formula and not re.fullmatch(_PLAIN_NUMBER, text) else text
-
-
 def is_terminal(stream: TextIO) -> bool:
     return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
-def printable(text: str, keep: str = "") -> str:
-    """The text with control characters spelt out, so that a name can't drive the terminal."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() or c in keep else repr(c)[1:-1] for c in text)
 
 
 def coloured(word: str, code: str | None = None) -> str:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from gpulane.cli.output import coloured, printable, warn
+from gpulane.cli.output import coloured, warn
+from gpulane.client.plain_text import printable
 from gpulane.cluster.hosts import by_text, compress
 
 if TYPE_CHECKING:

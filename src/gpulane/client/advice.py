@@ -43,7 +43,7 @@ def _savings(job: Job, most: MostUsed) -> Iterator[tuple[str, str]]:
     yield from _less_time(job, most)
     if job.nodes > 1 and not job.spread:  # only its first node was measured
         return
-    asked = job.memory_mib or (job.as_written.memory_mib if job.as_written else None)
+    asked = job.asked_memory_mib
     if asked and most.memory_mib and "memory" not in most.unsure:
         enough = _round_size(most.memory_mib, _HEADROOM)
         if enough <= min(asked / 2, asked - _LEAST_SAVING_MIB):
@@ -57,7 +57,7 @@ def _savings(job: Job, most: MostUsed) -> Iterator[tuple[str, str]]:
 
 
 def _less_time(job: Job, most: MostUsed) -> Iterator[tuple[str, str]]:
-    asked = job.time_s or job.written_time_s
+    asked = job.asked_time_s
     if not asked or "time" in most.unsure:
         return
     needed = most.time_s * _HEADROOM + (job.grace_s or 0)

@@ -293,10 +293,24 @@ class Client:
             tasks = (*store.latest_tasks(stored, limit), *store.tasks_in(stored, "running", limit))
             return list(reported(store, stored, {task.index: task for task in tasks}.values()))
 
-    def definition(self, job: JobId) -> Job:
-        """What the job asks for, as it was submitted."""
+    def definition(self, job: JobId, *, task: int | None = None, attempt: int | None = None) -> Job:
+        """What the job asks for. A retry may change that, so it can be had for one `task`.
+
+        That is for the task's latest attempt, unless `attempt` names another.
+        """
         with self._resources.context() as context:
-            return context.store.run(_known(context, job)).job
+            store, stored = context.store, _known(context, job)
+            if task is None:
+                return store.run(stored).job
+            stored.check_task(task)
+            return store.run_with(stored, task, attempt or store.task(stored, task).attempt).job
+
+    def followed(self, job: JobId) -> list[str]:
+        """The ids of the jobs in its `after`, also of those that had ended at its submission."""
+        from gpulane.client.submitted import followed
+
+        with self._resources.context() as context:
+            return followed(context, _known(context, job))
 
     def submitted(self, job: JobId) -> Shown:
         """The job as it was given, with the git commit and the changes that it came from."""
@@ -661,6 +675,18 @@ class Client:
         Without `on`, it covers the default target and all on which your jobs ran. `since` and
         `until` are dates, or how long ago. `own` reads only the job store, and no accounts.
         """
+        return self.usage_reports(on, since=since, until=until, by=[by], own=own)[by]
+
+    def usage_reports(
+        self,
+        on: On = None,
+        *,
+        by: Sequence[str],
+        since: Moment = "30d",
+        until: Moment | None = None,
+        own: bool = False,
+    ) -> dict[str, UsageReport]:
+        """As `usage`, for each of several groupings, from one reading of the accounts."""
         from gpulane.client.usage.gathering import gather
 
         with self._resources.context() as context:

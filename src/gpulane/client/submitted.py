@@ -46,6 +46,15 @@ def as_submitted(context: Context, stored: StoredJob) -> Shown:
     )
 
 
+def followed(context: Context, stored: StoredJob) -> list[str]:
+    """The ids of the jobs that it follows. Its row has only those that it had to wait for."""
+    ids = {*stored.after, *stored.takes_from}
+    if origin := Origin.saved_in(context.store.folder(stored)):
+        given = origin.job.after if origin.job else origin.keys.get("after")
+        ids.update(given if isinstance(given, list | tuple) else ())
+    return sorted(ids, key=int)
+
+
 def diff_of(context: Context, stored: StoredJob, round: int) -> bytes:
     """The uncommitted changes with which this round ran, as `git apply` takes them."""
     if not 1 <= round <= stored.round:

@@ -78,6 +78,7 @@ def files(context: Context, job: StoredJob, only: int | None = None) -> list[Tas
     found = []
     for listing in listings(context, job, only):
         copies = listing.intact_copies()
+        tasks = {t.index: t for t in context.store.with_attempts(job, listing.tasks.values())}
         aliases = {
             (entry.task, entry.path): entry
             for entry in listing.entries
@@ -93,7 +94,7 @@ def files(context: Context, job: StoredJob, only: int | None = None) -> list[Tas
                     task=entry.task,
                     path=entry.path,
                     size=entry.size if entry.has_content else 0,
-                    attempt=entry.attempt,
+                    attempt=_writer_of(entry, tasks[entry.task]),
                     modified=float(entry.modified),
                     is_output=entry.is_output,
                     link=entry.source if is_link else None,
@@ -104,6 +105,20 @@ def files(context: Context, job: StoredJob, only: int | None = None) -> list[Tas
     if not found:
         context.notify(f"job {job.id} {_why_no_files(context, job)}")
     return sorted(found, key=lambda file: file.task)
+
+
+def _writer_of(entry: Entry, task: Task) -> int:
+    """The attempt that last wrote the file.
+
+    One that was killed leaves no list, and its files are later put down to the attempt after it.
+    That may be waiting still, or have been cancelled before it began.
+    """
+    begun = [attempt for attempt in task.attempts if attempt.attempt <= entry.attempt]
+    if not begun or entry.attempt > task.attempt:
+        return entry.attempt
+    last = begun[-1]
+    is_from_later = last.ended and int(float(entry.modified)) > last.ended
+    return entry.attempt if is_from_later else last.attempt
 
 
 def _why_no_files(context: Context, job: StoredJob) -> str:

@@ -134,6 +134,16 @@ class Job(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.as_written.time_s if self.as_written else None
 
     @property
+    def asked_time_s(self) -> int | None:
+        """The time limit, whether a key or a native file's own directive gives it."""
+        return self.time_s or self.written_time_s
+
+    @property
+    def asked_memory_mib(self) -> int | None:
+        """The memory, whether a key or a native file's own directive asks for it."""
+        return self.memory_mib or (self.as_written.memory_mib if self.as_written else None)
+
+    @property
     def command_nodes(self) -> int:
         """The nodes on which the launcher runs the command."""
         return self.nodes if self.spread else 1

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sqlite3
 import threading
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from typing import Any
@@ -18,6 +19,11 @@ _MOST_IDLE_CONNECTIONS = 4
 _SPARE_BYTES = 192 * 1024  # in the file, and again in its journal
 _FEWEST_SPARE_PAGES = 16
 _MOVE_ASIDE = "It was left as it is. Restore it from a backup, or move it aside to start afresh."
+
+
+def folded(text: str | None) -> str:
+    """The text without regard to case, or to how its letters are composed. SQL has it too."""
+    return unicodedata.normalize("NFKC", unicodedata.normalize("NFKD", text or "").casefold())
 
 
 class _ThreadState(threading.local):
@@ -150,6 +156,7 @@ class Database:
                 self._check_version(connection)  # first, as the journal's mode may change a file
                 connection.execute("PRAGMA journal_mode = PERSIST")
                 connection.execute(f"PRAGMA journal_size_limit = {_SPARE_BYTES}")
+                connection.create_function("folded", 1, folded)
             except BaseException:
                 connection.close()
                 raise

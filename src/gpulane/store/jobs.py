@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ from gpulane.launch.site import Run
 from gpulane.launch.starts import Starts
 from gpulane.store import usage
 from gpulane.store.attempts import AttemptRows, completed
-from gpulane.store.database import VERSION, Database
+from gpulane.store.database import VERSION, Database, folded
 from gpulane.store.folder import JobFolder, write_private
 from gpulane.store.home import STORE_FILE
 from gpulane.store.stored import SEEN_EVERY_S, Progress, StoredJob
@@ -71,6 +72,15 @@ class Store:
                 where=self.folder(job).path,
                 fix=f"Submit it anew. 'gpulane clean --force {job.id}' forgets this one.",
             ) from error
+
+    def run_with(self, job: StoredJob, task: int, attempt: int) -> Run:
+        """The round to which this attempt of the task belongs."""
+        for round in range(job.round, 1, -1):
+            run = self.run(replace(job, round=round))
+            at = bisect_left(run.again, (task, 0))
+            if at < len(run.again) and run.again[at] <= (task, attempt):
+                return run
+        return self.run(replace(job, round=1))
 
     def run_path(self, job: StoredJob, round: int) -> str:
         return self.folder(job).file(f"run.{round}.json")
@@ -124,7 +134,7 @@ class Store:
         """The first jobs in `ids`, which may run downwards. An empty filter admits all."""
         if not ids:
             return []
-        terms = {"state = ?": state, "target = ?": target, "instr(lower(name), lower(?))": name}
+        terms = {"state = ?": state, "target = ?": target, "instr(folded(name), ?)": folded(name)}
         given = {term: value for term, value in terms.items() if value}
         condition = " AND ".join(["state != 'submitting' AND id BETWEEN ? AND ?", *given])
         return self._jobs(

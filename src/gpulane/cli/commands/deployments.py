@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from gpulane.cli.arguments import add_json
-from gpulane.cli.output import client_for, print_json, print_table, printable, say
+from gpulane.cli.output import client_for, print_json, print_table, say
+from gpulane.client.plain_text import printable
 from gpulane.job.units import parse_time
 
 if TYPE_CHECKING:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 
 from gpulane.cli.arguments import add_job, add_json
-from gpulane.cli.output import client_for, print_json, printable, say
+from gpulane.cli.output import client_for, print_json, say
+from gpulane.client.plain_text import printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

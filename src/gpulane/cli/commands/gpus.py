@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 
 from gpulane.cli.arguments import add_json, add_target
-from gpulane.cli.output import client_for, print_json, print_table, printable, say
+from gpulane.cli.output import client_for, print_json, print_table, say
 from gpulane.client.files import read_gpu_report
+from gpulane.client.plain_text import printable
 from gpulane.gpu.card import Gpu, Host
 from gpulane.job.units import counted
 

@@ -6,8 +6,8 @@ import argparse
 
 from gpulane.cli.arguments import add_json
 from gpulane.cli.deep_flags import add_deep
-from gpulane.cli.output import print_json, print_table, printable, say
-from gpulane.diagnosis.report import short_id
+from gpulane.cli.output import print_json, print_table, say
+from gpulane.client.plain_text import printable
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -63,11 +63,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _row(node: NodeStatus) -> list[str | None]:
     working = sum(gpu.state == "in_service" for gpu in node.gpus)
-    reasons = [
-        f"{short_id(drain.gpu)}: {drain.reason}"
-        if drain.gpu and (short_id(drain.gpu) or "") not in drain.reason
-        else drain.reason
-        for drain in node.drains
-    ]
+    reasons = [drain.text for drain in node.drains]
     count = f"{working} of {len(node.gpus)}" if node.gpus else None
     return [node.host, node.state.replace("_", " "), count, printable("; ".join(reasons)) or None]

@@ -17,9 +17,9 @@ from gpulane.cli.output import (
     is_terminal,
     print_json,
     print_table,
-    printable,
     say,
 )
+from gpulane.client.plain_text import printable
 from gpulane.gpu.symptoms import symptoms_in
 
 _HEADINGS = ("GPU", "NAME", "MEMORY", "CAPABILITY", "RESULT", "TIME", "UUID")

@@ -4,15 +4,23 @@ from __future__ import annotations
 
 import argparse
 import shutil
+import sys
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
 from gpulane.cli.arguments import add_job, add_json
-from gpulane.cli.output import client_for, print_csv, print_json, print_table, printable, say
-from gpulane.client.results.metrics import number_in
-from gpulane.client.results.rows import ResultColumn, TaskResult, column_for, columns_of, spelt
+from gpulane.cli.output import client_for, print_json, print_table, say
+from gpulane.client.plain_text import printable
+from gpulane.client.results.rows import (
+    ResultColumn,
+    TaskResult,
+    column_for,
+    columns_of,
+    spelt,
+    write_results,
+)
 from gpulane.errors import BadInput, Unreachable, did_you_mean
 
 _METRICS_SHOWN = 40
@@ -57,7 +65,7 @@ def run(arguments: argparse.Namespace) -> int:
             for row in rows
         )
     elif arguments.csv:
-        _print_csv(rows)
+        write_results(sys.stdout, rows)
     else:
         _print_tables(rows, key, is_narrowed=bool(arguments.metrics))
     return Unreachable.exit_code if any("unreachable" in row.problems for row in rows) else 0
@@ -80,21 +88,13 @@ def _narrowed(
     ]
 
 
-def _print_csv(rows: Sequence[TaskResult]) -> None:
-    columns = columns_of(rows)
-    print_csv(
-        ["task", "state", *(each.heading for each in columns), "note"],
-        ([row.task, row.state, *(spelt(c.cell(row)) for c in columns), row.note] for row in rows),
-    )
-
-
 def _print_tables(
     rows: Sequence[TaskResult], key: ResultColumn | None, *, is_narrowed: bool
 ) -> None:
     """Print one table, and further ones for the metrics that don't fit beside it."""
     columns = columns_of(rows)
     params = [each for each in columns if each.group == "params"]
-    metrics = [each for each in columns if each.group == "metrics" and not _is_echo(each, rows)]
+    metrics = [each for each in columns if each.group == "metrics" and not each.is_echo(rows)]
     metrics.sort(key=lambda each: each != key)
     shown = metrics if is_narrowed else metrics[:_METRICS_SHOWN]
     first, *further = _blocks(rows, params, shown)
@@ -108,20 +108,10 @@ def _print_tables(
             ["TASK", *(printable(each.heading) for each in block)],
             ([row.task, *(_cell(each, row) for each in block)] for row in rows),
         )
-    if any(row.metrics and _is_marked(row) for row in rows):
+    if any(row.metrics and not row.is_final for row in rows):
         say("* marks metrics that may not be final: see the task's note")
     if unlisted := len(metrics) - len(shown):
         say(f"--metrics, --csv and --json give the other {unlisted:,} metrics")
-
-
-def _is_echo(column: ResultColumn, rows: Sequence[TaskResult]) -> bool:
-    """Whether the metric only repeats the value of its name."""
-    return all(
-        (given := row.params.get(column.name)) is not None
-        and row.metrics[column.name] in (given, number_in(given))
-        for row in rows
-        if row.metrics.get(column.name) is not None
-    ) and any(column.name in row.params for row in rows[:1])
 
 
 def _blocks(
@@ -154,8 +144,4 @@ def _cell(column: ResultColumn, row: TaskResult) -> str:
     text = f"{value:.6g}" if isinstance(value, float) else str(value)
     if len(text) > _LONGEST_CELL:
         text = f"{text[: _LONGEST_CELL - 3]}..."
-    return f"{text}*" if _is_marked(row) else text
-
-
-def _is_marked(row: TaskResult) -> bool:
-    return row.state != "succeeded" or row.is_doubtful
+    return text if row.is_final else f"{text}*"

@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 from gpulane.cli.arguments import add_json, add_target
 from gpulane.cli.job_flags import add_job_flags, job_keys
-from gpulane.cli.output import client_for, is_terminal, print_json, printable, say, warn
+from gpulane.cli.output import client_for, is_terminal, print_json, say, warn
 from gpulane.client.checkout import Checkout
+from gpulane.client.plain_text import printable
 from gpulane.client.reports import Shown
 from gpulane.errors import BadInput
 from gpulane.job.schema import job_schema

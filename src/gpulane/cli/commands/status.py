@@ -8,9 +8,10 @@ from collections.abc import Iterable, Iterator
 
 from gpulane.cli.arguments import add_job, add_json
 from gpulane.cli.job_view import all_tasks, place_of, tally, with_all_tasks, without_tasks
-from gpulane.cli.output import client_for, coloured, print_json, print_table, printable, say
+from gpulane.cli.output import client_for, coloured, print_json, print_table, say
 from gpulane.cli.values_view import print_values, values_fit
 from gpulane.client.api import Client
+from gpulane.client.plain_text import printable
 from gpulane.client.reports import JobStatus
 from gpulane.errors import Unreachable
 from gpulane.job.params_text import params_text

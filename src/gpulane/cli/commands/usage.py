@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import sys
 import time
 
 from gpulane.cli.arguments import add_json, add_target
-from gpulane.cli.output import client_for, print_csv, print_json, print_table, say
+from gpulane.cli.output import client_for, print_json, print_table, say
+from gpulane.client.plain_text import write_csv
 from gpulane.client.usage.gathering import GROUPINGS
-from gpulane.client.usage.report import UsageReport, UsageRow
+from gpulane.client.usage.report import UsageReport, UsageRow, totals
 from gpulane.errors import BadInput, Unreachable
 
 
@@ -41,7 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
         print_json(iter(report))
     elif arguments.csv:
         fields = UsageRow.__struct_fields__
-        print_csv(fields, ([getattr(row, field) for field in fields] for row in report))
+        write_csv(sys.stdout, fields, ([getattr(row, field) for field in fields] for row in report))
     else:
         _print(report, arguments.by)
     for source in report.sources:
@@ -54,28 +56,15 @@ def _print(report: UsageReport, by: str) -> None:
     if not report:
         print(f"No GPU hours {period}.")
         return
-    totals: dict[bool, float] = {}
 
     def cells(row: UsageRow) -> tuple[str | None, ...]:
-        totals[row.simulated] = totals.get(row.simulated, 0) + row.gpu_hours
         note = "simulated GPUs" if row.simulated else None
-        return row.name or "(unknown)", _hours(row.gpu_hours), _use(row), note
+        return row.name or "(unknown)", row.hours_text, row.use_text or "-", note
 
     print_table((by.upper(), "GPU HOURS", "MEAN GPU USE", "NOTE"), map(cells, report))
     kinds = {False: "GPU hours", True: "simulated GPU hours"}
-    sums = (f"{_hours(hours)} {kinds[kind]}" for kind, hours in sorted(totals.items()))
+    sums = (f"{total.hours_text} {kinds[total.simulated]}" for total in totals(report))
     print(f"\n{' and '.join(sums)} {period}.")
-
-
-def _hours(hours: float) -> str:
-    return f"{hours:,.1f}" if hours >= 10 else f"{hours:.2f}" if hours >= 0.1 else f"{hours:.4f}"
-
-
-def _use(row: UsageRow) -> str:
-    if row.mean_gpu_use is None:
-        return "-"
-    part = row.measured_gpu_hours / row.gpu_hours if row.gpu_hours else 1
-    return f"{row.mean_gpu_use}%" + (f" (in {part:.0%} of the hours)" if part < 0.95 else "")
 
 
 def _minute(moment: float) -> str:

@@ -7,11 +7,12 @@ import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from operator import attrgetter
-from typing import Literal
+from typing import Literal, TextIO
 
 from msgspec import Struct
 
 from gpulane.client.context import Context
+from gpulane.client.plain_text import write_csv
 from gpulane.client.results.finding import Candidate, Finder, Lack
 from gpulane.client.results.metrics import FileMetrics, Metric, number_in, read_metrics
 from gpulane.errors import BadInput, GpulaneError, did_you_mean
@@ -39,6 +40,11 @@ class TaskResult(Struct, frozen=True, kw_only=True):
         """Whether something is wrong with its task or its file, rather than with a number."""
         return any(problem != "not_finite" for problem in self.problems)
 
+    @property
+    def is_final(self) -> bool:
+        """Whether its metrics are those of a task that has succeeded, with no doubt about them."""
+        return self.state == "succeeded" and not self.is_doubtful
+
 
 class ResultColumn(Struct, frozen=True):
     """A value or a metric, under a heading that no other column has."""
@@ -49,6 +55,17 @@ class ResultColumn(Struct, frozen=True):
 
     def cell(self, row: TaskResult) -> Metric:
         return (row.params if self.group == "params" else row.metrics).get(self.name)
+
+    def is_echo(self, rows: Sequence[TaskResult]) -> bool:
+        """Whether it is a metric that only repeats the value of its name."""
+        if self.group == "params" or not (rows and self.name in rows[0].params):
+            return False
+        return all(
+            (given := row.params.get(self.name)) is not None
+            and row.metrics[self.name] in (given, number_in(given))
+            for row in rows
+            if row.metrics.get(self.name) is not None
+        )
 
 
 def results(context: Context, stored: StoredJob, pattern: str | None) -> list[TaskResult]:
@@ -164,6 +181,16 @@ def columns_of(rows: Sequence[TaskResult]) -> list[ResultColumn]:
             taken.add(heading)
             columns.append(ResultColumn(heading, group, name))
     return columns
+
+
+def write_results(file: TextIO, rows: Sequence[TaskResult]) -> None:
+    """Write the rows as CSV, with every column."""
+    columns = columns_of(rows)
+    write_csv(
+        file,
+        ["task", "state", *(each.heading for each in columns), "note"],
+        ([row.task, row.state, *(spelt(c.cell(row)) for c in columns), row.note] for row in rows),
+    )
 
 
 def column_for(rows: Sequence[TaskResult], key: str) -> ResultColumn | None:
