@@ -20,6 +20,7 @@ from gpulane.gpu.card import Host
 from gpulane.store.home import Home
 from gpulane.web.checkups import Checkups
 from gpulane.web.guard import AccessToken
+from gpulane.web.hours import GpuHours, HoursChoice
 from gpulane.web.questions import Question, Questions
 from gpulane.web.usage import Usage
 
@@ -30,6 +31,9 @@ T = TypeVar("T")
 Message = tuple[str, str]  # its tone (good, warn or bad) and its text
 _HERE_FRESH_S = 1
 _CLUSTER_FRESH_S = 5
+_HOURS_HERE_FRESH_S = 15
+_HOURS_FRESH_S = 600
+_HOURS_RETRY_S = 120
 _SAMPLING = Backoff(5, 5)
 _MOST_MESSAGES = 50
 _print_once = lru_cache(maxsize=200)(print_notice)
@@ -87,6 +91,25 @@ class Console:
             return hosts
 
         return self.ask(target, "hosts", look, pace=2)
+
+    def hours(self, choice: HoursChoice) -> Question[GpuHours]:
+        """GPU hours. Accounts may take minutes to read, so this has a line of its own."""
+
+        def add_up() -> GpuHours:
+            warnings: list[str] = []
+            with self.notices_to(warnings.append):
+                return GpuHours.read(self.client, choice, warnings)
+
+        line = "hours", choice.target
+        known = self.questions.known(line, choice)
+        if choice.target == "local":
+            fresh_s = _HOURS_HERE_FRESH_S
+        else:
+            fresh_s = _HOURS_RETRY_S if known and known.is_stale else _HOURS_FRESH_S
+        return self.questions.ask(line, choice, add_up, fresh_s, min(fresh_s, _HOURS_RETRY_S))
+
+    def expire_hours(self, choice: HoursChoice) -> None:
+        self.questions.expire(("hours", choice.target))
 
     @contextmanager
     def deployments(self, on: str, namespace: str | None) -> Iterator[Deployments]:

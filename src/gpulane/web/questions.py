@@ -25,6 +25,7 @@ _LONGEST_RETRY_S = 120
 _ABANDONED_AFTER_S = 15
 _MOST_KEPT = 200
 _LONGEST_ALLOWANCE_S = 30
+_OLD_AFTER_S = 30  # past the time for which an answer is fresh
 
 
 class LatestAnswer(Struct, Generic[T], frozen=True):
@@ -34,10 +35,16 @@ class LatestAnswer(Struct, Generic[T], frozen=True):
     error: GpulaneError | None = None
     at: float | None = None  # Unix time, of the value
     is_slow: bool = False  # the target has been asked, and is taking long
+    is_old: bool = False  # the value is from an earlier visit, and the target is being asked
 
     @property
     def is_awaited(self) -> bool:
         return self.at is None and self.error is None
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the value may be shown as how things stand now."""
+        return self.at is not None and not (self.error or self.is_slow or self.is_old)
 
 
 class Question(Generic[T]):
@@ -51,13 +58,17 @@ class Question(Generic[T]):
         self.asked = self.wanted = self.answered = float("-inf")
         self.retry_s: float = _RETRY_AFTER_S
         self.is_outdated = False
+        self.was_neglected = False  # nobody wanted it for a while, before the latest asking
         # Twice the time of the last answer. A target whose commands always take seconds, as
         # DIRAC's do, rests that long between them, and is not called slow before then.
         self.allowance_s = 0
 
-    def is_due(self, now: float, fresh_s: float) -> bool:
+    def is_due(self, now: float, fresh_s: float, least_retry_s: float = 0) -> bool:
         """Whether to ask again, if an answer counts as fresh for `fresh_s`."""
-        rest_s = self.retry_s if self.latest.error else max(fresh_s, self.allowance_s)
+        if self.latest.error:
+            rest_s = max(self.retry_s, least_retry_s)
+        else:
+            rest_s = max(fresh_s, self.allowance_s)
         return self.settled.is_set() and (self.is_outdated or now - self.answered >= rest_s)
 
     def put(self) -> None:
@@ -83,7 +94,8 @@ class Question(Generic[T]):
         is_settled = self.settled.wait(max(0, self.asked + patience_s - time.monotonic()))
         is_slow = not is_settled and time.monotonic() - self.asked > SLOW_AFTER_S + self.allowance_s
         latest = self.latest
-        return LatestAnswer(latest.value, latest.error, latest.at, is_slow)
+        is_old = not is_settled and self.was_neglected and latest.at is not None
+        return LatestAnswer(latest.value, latest.error, latest.at, is_slow, is_old)
 
 
 class Questions:
@@ -95,9 +107,17 @@ class Questions:
         self._known: dict[tuple[Hashable, Hashable], Question[Any]] = {}  # last wanted last
 
     def ask(
-        self, line: Hashable, key: Hashable, work: Callable[[], T], fresh_s: float
+        self,
+        line: Hashable,
+        key: Hashable,
+        work: Callable[[], T],
+        fresh_s: float,
+        least_retry_s: float = 0,
     ) -> Question[T]:
-        """Start the work, unless it is under way or was done in the last `fresh_s` seconds."""
+        """Start the work, unless it is under way or was done in the last `fresh_s` seconds.
+
+        `least_retry_s` is for work that is costly even when it fails.
+        """
         now = time.monotonic()
         with self._lock:
             question = self._known.pop((line, key), None) or Question(work)
@@ -105,11 +125,18 @@ class Questions:
             if len(self._known) > _MOST_KEPT:
                 del self._known[next(iter(self._known))]
             question.wanted = now
-            if question.is_due(now, fresh_s):
+            if question.is_due(now, fresh_s, least_retry_s):
+                fresh_until = question.answered + max(fresh_s, question.allowance_s)
+                question.was_neglected = now > fresh_until + _OLD_AFTER_S
                 question.work, question.asked, question.is_outdated = work, now, False
                 question.settled.clear()
                 self._line(line).put(question)
         return question
+
+    def known(self, line: Hashable, key: Hashable) -> Any:
+        """The value of a question's latest answer, if any. It asks nothing."""
+        question = self._known.get((line, key))
+        return question.latest.value if question else None
 
     def expire(self, line: Hashable) -> None:
         """Make the next visitor ask this line's questions again, as after a change."""

@@ -34,12 +34,14 @@ _ONLY_OWN = "the job store, which has only your own jobs through gpulane"
 
 
 def gather(
-    context: Context, on: On, since: Moment, until: Moment | None, by: str, *, own: bool
-) -> UsageReport:
-    """See `Client.usage`."""
-    if by not in GROUPINGS:
-        fix = did_you_mean(by, list(GROUPINGS))
-        raise BadInput(f"usage can't be given by '{by}'", fix=fix)
+    context: Context, on: On, since: Moment, until: Moment | None, by: Sequence[str], *, own: bool
+) -> dict[str, UsageReport]:
+    """See `Client.usage_reports`."""
+    groupings = list(dict.fromkeys([by] if isinstance(by, str) else by))
+    for grouping in groupings:
+        if grouping not in GROUPINGS:
+            fix = did_you_mean(grouping, list(GROUPINGS))
+            raise BadInput(f"usage can't be given by '{grouping}'", fix=fix)
     now = time.time()
     period = Period(_unix_time(since, now), now if until is None else _unix_time(until, now))
     if period.since >= min(now, period.until):
@@ -50,17 +52,19 @@ def gather(
     try:
         # An empty name gives a file that no other process sees, and that goes when it is closed.
         with closing(sqlite3.connect("")) as scratch:
-            gathering = _Gathering(context, scratch, targets, problems, period, by)
+            gathering = _Gathering(context, scratch, targets, problems, period, groupings)
             sources = gathering.read(own=own)
-            rows = gathering.tally.rows(by_name=by == "day")
-            return UsageReport(rows, sources, period.since, period.until)
+            return {
+                each: UsageReport(gathering.tally.rows(each), sources, period.since, period.until)
+                for each in groupings
+            }
     except sqlite3.OperationalError as error:
         fix = "Set TMPDIR to a folder with room."
         raise StoreError(f"the hours can't be added up: {error}", fix=fix) from error
 
 
 class _Gathering:
-    """One report in the making. A target that is no longer named has None in `targets`."""
+    """Reports in the making. A target that is no longer named has None in `targets`."""
 
     def __init__(
         self,
@@ -69,11 +73,11 @@ class _Gathering:
         targets: Mapping[str, AnyTarget | None],
         problems: dict[str, str],
         period: Period,
-        by: str,
+        groupings: Sequence[str],
     ) -> None:
         self.tally = Tally(scratch, period)
         self._context, self._scratch, self._targets = context, scratch, targets
-        self._period, self._by = period, by
+        self._period, self._groupings = period, groupings
         self._problems = problems  # by target: why its figures may be wrong
         self._adopted: set[int] = set()  # gone targets' jobs that some accounts have counted
 
@@ -163,11 +167,12 @@ class _Gathering:
         if not (seconds := held.gpus * held.seconds_in(self._period)):
             return
         for model, weight in weights:
-            if self._by == "day":
-                self.tally.add_by_day(held, held.gpus * weight, simulated)
-                continue
             names = {"user": held.user, "name": held.name, "model": model, "target": target}
-            self.tally.add(names[self._by] or None, seconds * weight, held.use, simulated)
+            for by in self._groupings:
+                if by == "day":
+                    self.tally.add_by_day(held, held.gpus * weight, simulated)
+                else:
+                    self.tally.add(by, names[by] or None, seconds * weight, held.use, simulated)
 
     def _cards(self, names: Sequence[str]) -> CardIndex:
         targets = {name: target for name in names if (target := self._targets[name])}
@@ -184,7 +189,7 @@ class _Gathering:
             return found
 
         gives_shares = any(target.gives_shares for target in targets.values())
-        return CardIndex(hosts, names_models=self._by == "model", gives_shares=gives_shares)
+        return CardIndex(hosts, names_models="model" in self._groupings, gives_shares=gives_shares)
 
 
 def _targets(context: Context, on: On, period: Period) -> dict[str, AnyTarget | None]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Literal, overload
 
@@ -21,6 +21,35 @@ class UsageRow(Struct, frozen=True, gc=False):
     mean_gpu_use: int | None  # percent, over the `measured_gpu_hours`
     measured_gpu_hours: float
     simulated: bool  # such hours always have a row of their own
+
+    @property
+    def hours_text(self) -> str:
+        """The hours, with more decimals the fewer they are."""
+        hours = self.gpu_hours
+        if hours >= 10:
+            return f"{hours:,.1f}"
+        return f"{hours:.2f}" if hours >= 0.1 else f"{hours:.4f}"
+
+    @property
+    def use_text(self) -> str | None:
+        """The mean use, with the part of the hours that it is known for unless that is all."""
+        if self.mean_gpu_use is None:
+            return None
+        part = self.measured_gpu_hours / self.gpu_hours if self.gpu_hours else 1
+        return f"{self.mean_gpu_use}%" + (f" (in {part:.0%} of the hours)" if part < 0.95 else "")
+
+
+def totals(rows: Iterable[UsageRow]) -> list[UsageRow]:
+    """The sum of the rows with real GPUs, and then of those with simulated ones, if any."""
+    sums: dict[bool, tuple[float, float, float]] = {}
+    for row in rows:
+        hours, measured, busy = sums.get(row.simulated, (0, 0, 0))
+        busy += row.measured_gpu_hours * (row.mean_gpu_use or 0)
+        sums[row.simulated] = hours + row.gpu_hours, measured + row.measured_gpu_hours, busy
+    return [
+        UsageRow(None, hours, round(busy / measured) if measured else None, measured, simulated)
+        for simulated, (hours, measured, busy) in sorted(sums.items())
+    ]
 
 
 class UsageSource(Struct, frozen=True):

@@ -16,19 +16,22 @@ _MOST_HELD = 20_000
 
 
 class Tally:
-    """The GPU seconds of each name within a period."""
+    """The GPU seconds of each name within a period, for each grouping."""
 
     def __init__(self, scratch: sqlite3.Connection, period: Period) -> None:
         self._scratch, self._period = scratch, period
-        # By name and whether simulated: the seconds, those with a known use, and use times those.
-        self._held: dict[tuple[str | None, bool], list[float]] = {}
-        scratch.execute("CREATE TABLE sums (name, simulated, seconds, measured, busy)")
+        # By grouping, name and whether simulated: the seconds, those with a known use, and the use
+        # times those.
+        self._held: dict[tuple[str, str | None, bool], list[float]] = {}
+        scratch.execute("CREATE TABLE sums (grouping, name, simulated, seconds, measured, busy)")
 
-    def add(self, name: str | None, seconds: float, use: float | None, simulated: bool) -> None:
-        if not (sums := self._held.get((name, simulated))):
+    def add(
+        self, by: str, name: str | None, seconds: float, use: float | None, simulated: bool
+    ) -> None:
+        if not (sums := self._held.get((by, name, simulated))):
             if len(self._held) >= _MOST_HELD:
                 self._spill()
-            sums = self._held[name, simulated] = [0, 0, 0]
+            sums = self._held[by, name, simulated] = [0, 0, 0]
         sums[0] += seconds
         if use is not None:
             sums[1] += seconds
@@ -41,7 +44,7 @@ class Tally:
         while started < ended:
             day = bisect_right(midnights, started)
             until = min(ended, midnights[day])
-            self.add(names[day - 1], gpus * (until - started), held.use, simulated)
+            self.add("day", names[day - 1], gpus * (until - started), held.use, simulated)
             started = until
 
     @contextmanager
@@ -56,13 +59,14 @@ class Tally:
             self._scratch.execute("DELETE FROM sums WHERE rowid > ?", [last])
             raise
 
-    def rows(self, *, by_name: bool) -> Iterator[UsageRow]:
-        """The sums, in the order of their names or else with the largest first."""
+    def rows(self, by: str) -> Iterator[UsageRow]:
+        """One grouping's sums: days in their order, and else the largest first."""
         self._spill()
-        order = "name, simulated" if by_name else "simulated, 3 DESC, name"
+        order = "name, simulated" if by == "day" else "simulated, 3 DESC, name"
         for name, simulated, seconds, measured, busy in self._scratch.execute(
             "SELECT name, simulated, sum(seconds), sum(measured), sum(busy) FROM sums "
-            f"GROUP BY name, simulated ORDER BY {order}"
+            f"WHERE grouping = ? GROUP BY name, simulated ORDER BY {order}",
+            [by],
         ):
             use = round(busy / measured) if measured else None
             yield UsageRow(name, _hours(seconds), use, _hours(measured), bool(simulated))
@@ -76,7 +80,7 @@ class Tally:
 
     def _spill(self) -> None:
         rows = ((*key, *sums) for key, sums in self._held.items())
-        self._scratch.executemany("INSERT INTO sums VALUES (?, ?, ?, ?, ?)", rows)
+        self._scratch.executemany("INSERT INTO sums VALUES (?, ?, ?, ?, ?, ?)", rows)
         self._held.clear()
 
 

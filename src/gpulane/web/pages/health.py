@@ -1,22 +1,27 @@
-"""Health: start `doctor` or `verify`, and read their latest reports."""
+"""Health: which nodes are in service, GPU hours, and `doctor` and `verify` with their reports."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 from starlette.responses import Response
 
+from gpulane.client.reports import TargetInfo
 from gpulane.diagnosis.report import Check, OnProgress, Report
 from gpulane.errors import BadInput, GpulaneError
 from gpulane.job.units import parse_time
 from gpulane.store.home import this_host
 from gpulane.web.checkups import Work
 from gpulane.web.forms import Field, Form, words
+from gpulane.web.hours import PERIODS, HoursChoice
+from gpulane.web.nodes import NodeTable
 from gpulane.web.visit import Visit, route
 
 _BEGIN_PATIENCE_S = 10
+_VIEW = ("node", "of", "from", "on", "days", "own")  # the parts of the page's address
+_ALL_TARGETS = "*"  # in an address; no target can have this name
 _FIELD_OF_FLAG = {"--host": "hosts", "--timeout": "timeout"}
 
 
@@ -43,11 +48,20 @@ def show(visit: Visit, refused: Form | None = None) -> Response:
     console = visit.console
     forms = [Form(_DOCTOR, {}, "doctor"), Form(_VERIFY, {"on": console.default_target}, "verify")]
     runs = {t: run for t, run in console.checkups.runs.items() if run.is_running or run.error}
+    targets = console.targets()
+    choice = _hours_choice(visit, targets)
+    hours = console.hours(choice)
     return visit.render(
         "health.html",
         422 if refused else 200,
         forms={form.name: form for form in (*forms, refused) if form},
-        targets=[target.name for target in console.targets()],
+        targets=[target.name for target in targets],
+        node_panels=_node_panels(visit, targets),
+        view=_view(visit),
+        choice=choice,
+        periods=[(days, f"{days} days") for days in PERIODS],
+        target_choices=[*((t.name, t.name) for t in targets), (_ALL_TARGETS, "All that you use")],
+        hours=hours.answer(),
         runs=runs,
         grouped=_grouped,
         reports=console.checkups.reports(),
@@ -83,6 +97,44 @@ def stop(visit: Visit) -> Response:
     return visit.redirect("/health")
 
 
+def read_hours_again(visit: Visit) -> Response:
+    visit.console.expire_hours(_hours_choice(visit, visit.console.targets()))
+    return visit.redirect("/health", **_view(visit))
+
+
+def _view(visit: Visit) -> dict[str, str]:
+    """What the address has chosen to see, which the page's links and buttons keep."""
+    return {name: visit.query[name] for name in _VIEW if name in visit.query}
+
+
+def _hours_choice(visit: Visit, targets: Sequence[TargetInfo]) -> HoursChoice:
+    """The target and the period in the address. Raises BadInput."""
+    name = visit.query.get("on") or visit.console.default_target
+    if name not in (_ALL_TARGETS, *(target.name for target in targets)):
+        name = visit.client.target(name).name  # raises, with the names that there are
+    days = visit.number("days") or HoursChoice().days
+    if days not in PERIODS:
+        raise BadInput(f"'days' in the address must be one of {', '.join(map(str, PERIODS))}")
+    return HoursChoice(None if name == _ALL_TARGETS else name, days, bool(visit.query.get("own")))
+
+
+def _node_panels(visit: Visit, targets: Sequence[TargetInfo]) -> list[dict[str, object]]:
+    """A panel for each target, with the troubled ones first. A sound single machine has none."""
+    questions = [visit.console.hosts(target.name) for target in targets]
+    troubled: list[dict[str, object]] = []
+    sound: list[dict[str, object]] = []
+    for target, question in zip(targets, questions, strict=True):
+        answer = question.answer()
+        start = visit.number("from") if visit.query.get("of") == target.name else None
+        table = NodeTable(answer.value or (), visit.query.get("node", ""), start or 0)
+        panel = {"target": target, "answer": answer, "table": table}
+        if table.has_trouble or answer.error:
+            troubled.append(panel)
+        elif target.scheduler != "local":
+            sound.append(panel)
+    return troubled + sound
+
+
 def _grouped(checks: Iterable[Check]) -> Iterable[tuple[Check, list[str]]]:
     """Each finding once, with the hosts and cards that it was made on."""
     places: dict[Check, list[str]] = {}
@@ -112,4 +164,5 @@ ROUTES = [
     route("/health/doctor", start_doctor, "POST"),
     route("/health/verify", start_verify, "POST"),
     route("/health/stop", stop, "POST"),
+    route("/health/hours", read_hours_again, "POST"),
 ]
