@@ -109,3 +109,14 @@ def children_in(pid: int) -> Iterator[None]:
             yield
         finally:
             _call("setns", own.fileno(), NEW_PID)
+
+
+@contextmanager
+def on_network_of(pid: int) -> Iterator[None]:
+    """Have the sockets that this thread opens in the block lie on that process's network."""
+    with open("/proc/thread-self/ns/net") as own, open(f"/proc/{pid}/ns/net") as other:
+        _call("setns", other.fileno(), NEW_NET)
+        try:
+            yield
+        finally:
+            _call("setns", own.fileno(), NEW_NET)

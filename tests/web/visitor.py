@@ -9,6 +9,7 @@ from tempfile import mkdtemp
 import httpx2
 
 from testbed.hosts import TOOLS
+from testbed.linux import on_network_of
 from tests.harness import PATIENCE_S, until
 
 
@@ -17,7 +18,7 @@ def open_console(user, *words):
     path = Path(mkdtemp(dir=user.home.parent), "errors")  # a pipe would fill with the debug log
     with path.open("w") as errors:
         process = user.start("ui", "--port", "0", "--debug", *words, env=env, stderr=errors)
-    process.errors = path
+    process.errors, process.bed = path, user.bed
     address = process.stdout.readline().strip()
     assert address, path.read_text()
     return address, process
@@ -58,11 +59,26 @@ class Page:
         return [int(number) for number in re.findall(rf'<tr id="{kind}-(\d+)"', self.html)]
 
 
+class _InPool(httpx2.HTTPTransport):
+    """Reaches a console that runs in a pool, which has a network of its own."""
+
+    def __init__(self, bed):
+        super().__init__()
+        self._pid = bed.hosts[bed.pool.hostname]
+
+    def handle_request(self, request):
+        with on_network_of(self._pid):
+            return super().handle_request(request)
+
+
 class Visitor:
     def __init__(self, address, process):
         self.address, self.process = address, process
         self.origin, _, self.token = address.partition("/?token=")
-        self.http = httpx2.Client(base_url=self.origin, trust_env=False, timeout=PATIENCE_S)
+        transport = _InPool(process.bed) if process.bed else None
+        self.http = httpx2.Client(
+            base_url=self.origin, trust_env=False, timeout=PATIENCE_S, transport=transport
+        )
         self.root = re.search(r"Path=(.*?);", self.http.get(address).headers["set-cookie"])[1]
 
     def __enter__(self):
