@@ -73,6 +73,14 @@ def test_a_failed_build_shows_the_resolver_s_message_and_submits_nothing(user):
     assert (user.json("status"), environments(user.home)) == ([], [])
 
 
+def test_a_project_is_built_from_an_index_that_serves_only_this_python(user, wheels):
+    index.add_wheel(wheels, "delta", tag=f"cp3{sys.version_info.minor}-none-any")
+    project = PYPROJECT.replace("alpha<2", "delta")
+    user.write("pyproject.toml", project)
+    assert user.gpulane("run", "--python", "pyproject.toml", "--", "delta").stdout == "delta 1.0\n"
+    assert user.read("pyproject.toml") == project
+
+
 @long
 def test_a_stale_lock_is_said_to_be(user):
     write_project(user)

@@ -108,7 +108,7 @@ class Installer:
         elif recipe["is_locked"]:
             self._install_lock()
         elif not recipe["conda"]:
-            self._uv("sync", *self._selection("install"), "--no-editable", *self._python())
+            self._install_project()
 
     def _uv(self, *arguments: str) -> str:
         return run([self.uv, *arguments], self.variables)
@@ -164,6 +164,33 @@ class Installer:
         with open("gpulane-all.txt", "wb") as file:
             file.write(pinned)
         self._uv("pip", "install", "--no-deps", "-r", "gpulane-all.txt", *self._python())
+
+    def _install_project(self) -> None:
+        """Install a project that has no lock.
+
+        uv resolves it for every Python that it allows. A site's mirror or a folder of wheels may
+        have the files of only this host's Python, which is all that the job needs.
+        """
+        sync = ["sync", *self._selection("install"), "--no-editable", *self._python()]
+        try:
+            self._uv(*sync)
+        except Unbuildable as error:
+            if "python_full_version" not in str(error):
+                raise
+            self._allow_only_this_python()
+            self._uv(*sync)
+
+    def _allow_only_this_python(self) -> None:
+        """Narrow `requires-python` in the build's own copy of the project."""
+        python = os.path.join(self._prefix, "bin", "python")
+        ask = "import sys; print('%d.%d' % sys.version_info[:2])"
+        version = run([python, "-Ic", ask], self.variables)
+        say(f"It doesn't resolve for every Python that it allows. Trying {version} alone")
+        with open("pyproject.toml", "rb") as file:
+            project = file.read()
+        narrowed = f'requires-python = "=={version}.*"'.encode()
+        with open("pyproject.toml", "wb") as file:
+            file.write(re.sub(rb"""requires-python\s*=\s*(["']).*?\1""", narrowed, project))
 
     def _install_lock(self) -> None:
         self._check_lock()
