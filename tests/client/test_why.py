@@ -187,6 +187,7 @@ def test_a_crash_comes_before_the_output_that_it_did_not_make(user):
     ]
     assert places == sorted(set(places))
     assert user.status("last")["reason"].startswith("its command failed; the output")
+    assert "'gpulane rerun 1' takes today's" in user.json("why", "last")["fixes"][-1]
 
 
 def test_the_rank_that_failed_comes_before_those_that_srun_then_ended(user):

@@ -77,7 +77,7 @@ def explain(context: Context, job: StoredJob) -> Explanation:
         if task.reason_code is ReasonCode.FILES and task.exit_code not in (None, GPULANE_FAILURE):
             # A file that is missing after a crash is no cause.
             reasons = [_headline(job, None)]
-            told.append((f"In all, {task.reason}.", None))
+            told.append((f"So {task.reason}.", None))
         reasons += [reason for reason, _ in told]
         fixes += [fix for _, fix in told if fix]
     reasons += _about_the_others(job, failed, is_first_told=has_failed)
@@ -96,6 +96,11 @@ def explain(context: Context, job: StoredJob) -> Explanation:
         fixes.append(f"{_where_to_look(context, job)}A smaller request may start sooner.")
     elif job.has_ended and job.state != "succeeded":
         fixes.append(f"'gpulane retry {job.id}' runs again what didn't succeed.")
+        if has_failed and context.store.run(job).job.inputs:
+            fixes.append(
+                "A retry has the files as they were submitted. "
+                f"'gpulane rerun {job.id}' takes today's."
+            )
     return Explanation(
         id=job.id,
         state=job.state,

@@ -82,7 +82,8 @@ def availability(job: Job, hosts: Sequence[Host], *, is_judged: bool = True) -> 
     cards = [fitting(job.gpus, host) for host in able_hosts(job, hosts)]
     free = [sum(gpu.state == "free" for gpu in own) for own in cards]
     if not is_judged:
-        return [f"GPUs of any kind: {sum(map(len, cards))}, of which free: {sum(free)}."]
+        which = "that fit" if job.gpus.has_terms else "of any kind"
+        return [f"GPUs {which}: {sum(map(len, cards))}, of which free: {sum(free)}."]
     return [
         f"It needs {describe_request(job.gpus)} on one host. GPUs that fit: "
         f"{sum(map(len, cards))}, of which free: {sum(free)}, at most {max(free)} on one host."
