@@ -77,15 +77,25 @@ if TYPE_CHECKING:
     from gpulane.job.task import NodeShare as NodeShare
     from gpulane.job.task import Task as Task
     from gpulane.schedulers.kubernetes.deployments.api import Deployments as Deployments
-    from gpulane.schedulers.kubernetes.deployments.api import NotAvailable as NotAvailable
+    from gpulane.schedulers.kubernetes.deployments.reports import AppliedObject as AppliedObject
     from gpulane.schedulers.kubernetes.deployments.reports import Deployed as Deployed
     from gpulane.schedulers.kubernetes.deployments.reports import Deployment as Deployment
     from gpulane.schedulers.kubernetes.deployments.reports import (
         DeploymentDetails as DeploymentDetails,
     )
     from gpulane.schedulers.kubernetes.deployments.reports import DeploymentPod as DeploymentPod
+    from gpulane.schedulers.kubernetes.deployments.reports import (
+        DeploymentSettings as DeploymentSettings,
+    )
+    from gpulane.schedulers.kubernetes.deployments.reports import Editable as Editable
     from gpulane.schedulers.kubernetes.deployments.reports import GpuSighting as GpuSighting
+    from gpulane.schedulers.kubernetes.deployments.reports import NoSuchObject as NoSuchObject
+    from gpulane.schedulers.kubernetes.deployments.reports import NotAvailable as NotAvailable
+    from gpulane.schedulers.kubernetes.deployments.reports import ObjectDetails as ObjectDetails
+    from gpulane.schedulers.kubernetes.deployments.reports import PodContainer as PodContainer
+    from gpulane.schedulers.kubernetes.deployments.reports import Replacement as Replacement
     from gpulane.schedulers.kubernetes.deployments.reports import Service as Service
+    from gpulane.schedulers.kubernetes.deployments.reports import WouldReplace as WouldReplace
 
 __version__ = "0.1.0"
 
@@ -117,7 +127,7 @@ _MODULES = {
         "Rendering",
         "SkippedHost",
     ),
-    "schedulers.kubernetes.deployments.api": ("Deployments", "NotAvailable"),
+    "schedulers.kubernetes.deployments.api": ("Deployments",),
     "client.context": ("ClientClosed",),
     "client.executor.api": ("Executor",),
     "client.executor.outcomes": ("RemoteError", "WorkerFailed"),
@@ -144,12 +154,21 @@ _MODULES = {
     "job.task": ("Attempt", "NodeShare", "Task"),
     "job.reason": ("ReasonCode",),
     "schedulers.kubernetes.deployments.reports": (
+        "AppliedObject",
         "Deployed",
         "Deployment",
         "DeploymentDetails",
         "DeploymentPod",
+        "DeploymentSettings",
+        "Editable",
         "GpuSighting",
+        "NoSuchObject",
+        "NotAvailable",
+        "ObjectDetails",
+        "PodContainer",
+        "Replacement",
         "Service",
+        "WouldReplace",
     ),
 }
 __all__ = sorted(name for names in _MODULES.values() for name in names)

@@ -47,6 +47,10 @@ def run(arguments: argparse.Namespace) -> int:
     sent = _send(arguments)
     for notice in sent.notices:
         say(f"notice: {notice}")
+    for each in sent.replaced:
+        if each.diff:
+            verb = "would replace" if arguments.dry_run else "replaced"
+            say(f"{verb} the {each.object}:\n{each.diff.rstrip()}")
     if arguments.dry_run:
         if arguments.json:
             print_json(sent)
@@ -62,7 +66,7 @@ def run(arguments: argparse.Namespace) -> int:
         if arguments.check_gpu:
             sightings = deployments.gpus(deployment.name)
             seen += sightings
-            is_ok &= confirm_gpus(deployment.name, sightings, say)
+            is_ok &= confirm_gpus(deployments, deployment.name, sightings, say)
     if arguments.json:
         print_json(structs.asdict(sent) | {"deployments": final, "gpus": seen})
     else:

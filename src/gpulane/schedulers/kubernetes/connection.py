@@ -31,8 +31,14 @@ if TYPE_CHECKING:
     from gpulane.schedulers.kubernetes.login import Credential
 
 Manifest = dict[str, Any]
+FIELD_MANAGER = "gpulane"  # the name under which the server notes the fields that gpulane wrote
 
-_GROUPS = {"jobs": "apis/batch/v1", "deployments": "apis/apps/v1", "replicasets": "apis/apps/v1"}
+_GROUPS = {
+    "jobs": "apis/batch/v1",
+    "deployments": "apis/apps/v1",
+    "replicasets": "apis/apps/v1",
+    "horizontalpodautoscalers": "apis/autoscaling/v1",
+}
 # The resources of groups whose version differs between clusters.
 _OPTIONAL_GROUPS = {
     **dict.fromkeys(("resourceclaims", "resourceclaimtemplates"), "resource.k8s.io"),
@@ -117,19 +123,21 @@ class ApiServer:
         api = _GROUPS.get(resource, "api/v1")
         if group := _OPTIONAL_GROUPS.get(resource):
             api = f"apis/{self.groups.get(group, f'{group}/v1')}"
-        base = f"/{api}/namespaces/{_segment(self.namespace)}"
-        return "/".join(filter(None, [base, resource, name and _segment(name), part]))
+        base = f"/{api}/namespaces/{path_segment(self.namespace)}"
+        return "/".join(filter(None, [base, resource, name and path_segment(name), part]))
 
     def path_of(self, manifest: Manifest) -> str:
         """Where an object of any kind belongs, by the server's own list of kinds."""
         version, kind, metadata = manifest["apiVersion"], manifest["kind"], manifest["metadata"]
-        group = "/".join(map(_segment, version.split("/")))
+        group = "/".join(map(path_segment, version.split("/")))
         base = f"/apis/{group}" if "/" in version else f"/api/{group}"
         for resource in (self.find(base) or {}).get("resources", ()):
             if resource["kind"] == kind and "/" not in resource["name"]:
                 if resource["namespaced"]:
-                    base += f"/namespaces/{_segment(metadata.get('namespace') or self.namespace)}"
-                return f"{base}/{resource['name']}/{_segment(metadata['name'])}"
+                    base += (
+                        f"/namespaces/{path_segment(metadata.get('namespace') or self.namespace)}"
+                    )
+                return f"{base}/{resource['name']}/{path_segment(metadata['name'])}"
         raise Rejected(404, f"the cluster has no kind {kind} in {version}")
 
     def find(self, path: str) -> Manifest | None:
@@ -177,6 +185,10 @@ class ApiServer:
         path, media = self.path_of(manifest), "application/apply-patch+yaml"
         return self.call("PATCH", path, manifest, media, force="true", **_writing(dry_run))
 
+    def replace(self, path: str, manifest: Manifest, *, dry_run: bool = False) -> Manifest:
+        """Store this in place of the object. Raises Conflict if its resourceVersion has passed."""
+        return self.call("PUT", path, manifest, **_writing(dry_run))
+
     def patch(self, path: str, changes: Manifest) -> Manifest:
         """Merge these changes into an object. A value of None removes its key."""
         return self.call("PATCH", path, changes, "application/merge-patch+json")
@@ -205,11 +217,12 @@ class ApiServer:
         body: Manifest | None = None,
         media: str = "application/json",
         /,
+        accept: str = "application/json",
         **query: str,
     ) -> Manifest:
         """Send one request, and give the object that the server answers with."""
         content = None if body is None else msgspec.json.encode(body)
-        headers = {"Content-Type": media, "Accept": "application/json"}
+        headers = {"Content-Type": media, "Accept": accept}
         with self.stream(method, path, params=query, content=content, headers=headers) as response:
             try:
                 reply = msgspec.json.decode(response.read(), type=Manifest)
@@ -332,12 +345,12 @@ def _summary(reply: Manifest) -> str:
     return " ".join(map(str, filter(None, words)))
 
 
-def _segment(name: str) -> str:
+def path_segment(name: str) -> str:
     """A name as one step of a path, whatever it holds."""
     return quote(name, safe="") if name.strip(".") else name.replace(".", "%2E") or "%20"
 
 
 def _writing(dry_run: bool) -> dict[str, str]:
     """The query of a request that creates or changes an object."""
-    query = {"fieldManager": "gpulane", "fieldValidation": "Strict"}
+    query = {"fieldManager": FIELD_MANAGER, "fieldValidation": "Strict"}
     return query | {"dryRun": "All"} if dry_run else query

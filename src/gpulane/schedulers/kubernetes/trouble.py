@@ -128,7 +128,7 @@ def of_pod(
     found = None
     for status in container_statuses(pod):
         if not found and (waiting := status["state"].get("waiting")):
-            found = _held(status, waiting, events)
+            found = of_waiting(status, waiting, events)
     if not found and pod.get("status", {}).get("phase") == "Pending" and _age(pod) > _USUAL_START_S:
         found = _unprepared(events())
     if found and is_patient and not _is_about_a_missing_image(found):
@@ -204,7 +204,7 @@ def _amounts(text: str) -> dict[str, str]:
     return dict(re.findall(r"([^=,\s]+)=([^,\s]+)", text))
 
 
-def _held(status: Manifest, waiting: Manifest, events: Events) -> Trouble | None:
+def of_waiting(status: Manifest, waiting: Manifest, events: Events) -> Trouble | None:
     """Why a container with this status is waiting."""
     reason, message = waiting.get("reason", ""), waiting.get("message", "")
     if "Image" in reason:

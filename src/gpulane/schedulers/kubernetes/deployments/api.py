@@ -4,55 +4,69 @@ from __future__ import annotations
 
 import builtins
 import os
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
+from functools import partial
 
 from gpulane.config import limits
-from gpulane.config.text import decode, read_text
-from gpulane.config.value import Value
-from gpulane.errors import BadInput, GpulaneError, Refused, did_you_mean
-from gpulane.gpu.card import Gpu, GpuRequest
-from gpulane.job.model import Job
+from gpulane.config.text import Text, decode, read_text
+from gpulane.errors import BadInput, Refused, did_you_mean
 from gpulane.job.units import seconds_of
-from gpulane.launch.image import needs_apptainer
-from gpulane.schedulers.kubernetes import gpu_choice, placement
-from gpulane.schedulers.kubernetes.connection import Address, ApiServer, Manifest, Rejected
-from gpulane.schedulers.kubernetes.deployments import manifests as services
-from gpulane.schedulers.kubernetes.deployments import rollout
-from gpulane.schedulers.kubernetes.deployments.reports import (
-    Deployed,
-    Deployment,
-    DeploymentDetails,
-    GpuSighting,
-    Service,
+from gpulane.schedulers.kubernetes.connection import (
+    Address,
+    ApiServer,
+    Conflict,
+    Manifest,
+    Rejected,
+)
+from gpulane.schedulers.kubernetes.deployments import (
+    applied,
+    causes,
+    editing,
+    inside,
+    manifests,
+    ports,
+    replacing,
+    rollout,
+    sending,
+)
+from gpulane.schedulers.kubernetes.deployments.describing import (
     deployment_of,
+    object_of,
     pod_of,
     service_of,
 )
-from gpulane.schedulers.kubernetes.pod_exec import execute
+from gpulane.schedulers.kubernetes.deployments.manifests import Draft, checked_number
+from gpulane.schedulers.kubernetes.deployments.reports import (
+    AppliedObject,
+    Deployed,
+    Deployment,
+    DeploymentDetails,
+    DeploymentSettings,
+    Editable,
+    GpuSighting,
+    NotAvailable,
+    ObjectDetails,
+    Service,
+    WouldReplace,
+)
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
-from gpulane.schedulers.kubernetes.survey import ClusterSurvey
 from gpulane.schedulers.kubernetes.watch import ChangeSignal, watching
 from gpulane.store.stored import TargetEntry
 from gpulane.targets.settings import read_settings
 
 SERVICE_TYPES = ("ClusterIP", "NodePort", "LoadBalancer")
-_MOST_GPUS, _MOST_REPLICAS, _LAST_PORT = 1024, 10_000, 65_535
 _DELETE_PATIENCE_S = 120
-
-
-class NotAvailable(GpulaneError):
-    """A deployment exists, but its replicas did not become available."""
-
-    exit_code = 1
 
 
 class Deployments:
     """The Deployments of one namespace. Get it from `Client.deployments`.
 
     Numbers may be given as text. The `where` of an error about an argument is its name.
+
+    Where a method says so, `name` may also be KIND/NAME, for any other object that gpulane applied.
+    `replace` is True to replace what exists, False to raise WouldReplace, or that error's consent.
     """
 
     def __init__(
@@ -78,7 +92,7 @@ class Deployments:
         replicas: int | str = 1,
         port: int | str | None = None,
         env: Mapping[str, str] | None = None,
-        replace: bool = True,
+        replace: bool | str = True,
         force: bool = False,
         dry_run: bool = False,
     ) -> Deployed:
@@ -86,36 +100,76 @@ class Deployments:
 
         A command that is text runs in a shell. `force` sends what no node can run today.
         """
-        count = _whole(gpus, "gpus", 1, _MOST_GPUS)
-        draft = services.from_settings(
-            services.checked_name(name),
-            _checked_image(image),
+        count = checked_number(gpus, "gpus")
+        draft = manifests.from_settings(
+            manifests.checked_name(name),
+            manifests.checked_image(image),
             command,
             gpus=count,
-            resource=self._gpu_resource(count, force),
-            replicas=_whole(replicas, "replicas", 0, _MOST_REPLICAS),
-            port=None if port in (None, "") else _whole(port, "port", 1, _LAST_PORT),
+            replicas=checked_number(replicas, "replicas"),
+            port=manifests.checked_port(port),
             env=env or {},
+            resource=sending.gpu_resource(self._cluster, self._settings, count, force),
         )
-        if not replace and self._cluster.find(self._cluster.path("deployments", name)):
-            raise Refused(f"there is already a deployment '{name}'", where="name")
-        return self._send([draft], force, dry_run)
+        try:
+            return self._send([draft], replace, force, dry_run)
+        except WouldReplace as error:
+            error.where = "name"
+            raise
 
     def apply(
         self,
         file: str | os.PathLike[str] | None = None,
         *,
         text: str | None = None,
+        replace: bool | str = True,
         force: bool = False,
         dry_run: bool = False,
     ) -> Deployed:
         """Create or update every object of a YAML file, or of YAML text. It doesn't wait."""
         if (file is None) == (text is None):
             raise BadInput("give either a file or text")
-        if len(text or "") > limits.FILE_BYTES:
-            raise BadInput(f"this text is over the limit of {limits.FILE_BYTES >> 20} MiB")
-        source = read_text(file) if file else decode((text or "").encode(errors="replace"), "YAML")
-        return self._send(services.from_yaml(source), force, dry_run)
+        source = read_text(file) if file else _pasted(text or "")
+        return self._send(manifests.from_yaml(source), replace, force, dry_run)
+
+    def editable(self, name: str) -> Editable:
+        """A deployment or KIND/NAME as it is now, for `update` or `edit`."""
+        return editing.editable(self._cluster, applied.find(self._cluster, name))
+
+    def update(
+        self,
+        name: str,
+        *,
+        since: DeploymentSettings | None = None,
+        replace: bool | str = False,
+        force: bool = False,
+        dry_run: bool = False,
+        **settings: object,
+    ) -> Deployed:
+        """Change some of a Deployment's settings, and keep all else. It doesn't wait.
+
+        With `since`, only those that differ from it are changed, and one that someone else has
+        changed too needs `replace`.
+        """
+        change = editing.by_settings(self._cluster, self._settings, settings, since, force)
+        return editing.rewrite(self._cluster, name, change, replace, dry_run)
+
+    def edit(
+        self,
+        name: str,
+        text: str,
+        *,
+        since: str | None = None,
+        replace: bool | str = False,
+        force: bool = False,
+        dry_run: bool = False,
+    ) -> Deployed:
+        """Store this YAML in place of a deployment or KIND/NAME. It doesn't wait.
+
+        `since` is the version that was edited. If it has changed since, this needs `replace`.
+        """
+        change = editing.by_text(self._cluster, self._settings, _pasted(text), since, force)
+        return editing.rewrite(self._cluster, name, change, replace, dry_run)
 
     def wait(
         self,
@@ -132,10 +186,11 @@ class Deployments:
         """
         timeout_s = seconds_of(timeout)
         deadline, told = time.monotonic() + timeout_s, None
+        cause_of = partial(causes.of_pod, self._cluster, may_grow=force)
         with closing(rollout.follow(self._cluster, name)) as updates:
             while True:
                 found, pods = next(updates)
-                hindrance = rollout.hindrance(self._cluster, found, pods, may_grow=force)
+                hindrance = rollout.hindrance(self._cluster, found, pods, cause_of)
                 now = deployment_of(found, hindrance)
                 if on_progress and now != told:
                     told = now
@@ -154,32 +209,61 @@ class Deployments:
         """Every Deployment of the namespace."""
         return [*map(deployment_of, self._cluster.items(self._cluster.path("deployments")))]
 
+    def objects(self, *, elsewhere: Iterable[str] | None = None) -> builtins.list[AppliedObject]:
+        """The objects of every kind that gpulane applied in the namespace, or to the whole cluster.
+
+        With `elsewhere`, also those in all other namespaces. A user who may not list across the
+        cluster gets those in the namespaces that it names.
+        """
+        return applied.search(self._cluster, elsewhere)
+
+    def refresh(self, objects: Sequence[AppliedObject]) -> builtins.list[AppliedObject]:
+        """These objects with their present states. It is far cheaper than `objects`."""
+        return applied.refresh(self._cluster, objects)
+
+    def namespaces(self) -> builtins.list[str]:
+        """The cluster's namespaces, or only this one for a user who may not list them."""
+        with suppress(Rejected):
+            return [each["metadata"]["name"] for each in self._cluster.items("/api/v1/namespaces")]
+        return [self.namespace]
+
     def details(self, name: str) -> DeploymentDetails:
         """A Deployment with what holds it up, its Pods, and the Services that reach them."""
         cluster = self._cluster
         found = rollout.find(cluster, name)
         pods = rollout.pods_of(cluster, found)
+        known = {pod["metadata"]["uid"]: causes.of_pod(cluster, pod) for pod in pods}
+
+        def cause_of(pod: Manifest) -> causes.PodTrouble | None:
+            return known[pod["metadata"]["uid"]]
+
         labels = found["spec"]["template"]["metadata"].get("labels", {}).items()
-        reaching = []
-        with suppress(Rejected):
-            for service in cluster.items(cluster.path("services")):
-                if (selector := service["spec"].get("selector")) and selector.items() <= labels:
-                    reaching.append(service_of(service))
+        reaching = [
+            service_of(service, ports.problem_of(cluster, service, pods))
+            for service in cluster.visible("services")
+            if (selector := service["spec"].get("selector")) and selector.items() <= labels
+        ]
         return DeploymentDetails(
-            deployment=deployment_of(found, rollout.hindrance(cluster, found, pods)),
-            pods=tuple(map(pod_of, pods)),
+            deployment=deployment_of(found, rollout.hindrance(cluster, found, pods, cause_of)),
+            pods=tuple(pod_of(pod, cause_of(pod)) for pod in pods),
             services=tuple(reaching),
         )
 
+    def object_details(self, name: str) -> ObjectDetails:
+        """KIND/NAME with what is wrong with it, its Pods and its manifest."""
+        cluster = self._cluster
+        found = applied.find(cluster, name)
+        pods = [pod_of(p, causes.of_pod(cluster, p)) for p in rollout.pods_of(cluster, found)]
+        if pods:
+            reason = next((pod.reason for pod in pods if pod.reason), None)
+        else:
+            reason = applied.reason_of(cluster, found)
+        manifest = Draft(replacing.written_part(found)).text
+        return ObjectDetails(object=object_of(found, reason), pods=tuple(pods), manifest=manifest)
+
     def gpus(self, name: str) -> builtins.list[GpuSighting]:
-        """Ask nvidia-smi in each running container that should have GPUs."""
-        return [
-            _sighting(self._cluster, pod["metadata"]["name"], container)
-            for pod in rollout.pods_of(self._cluster, rollout.find(self._cluster, name))
-            if pod_of(pod).state == "Running"
-            for container in pod["spec"]["containers"]
-            if placement.gpus_of(container)
-        ]
+        """Ask nvidia-smi in each running container with GPUs, of a deployment or KIND/NAME."""
+        return inside.sightings(self._cluster, self._pods(name))
 
     def logs(
         self,
@@ -189,28 +273,29 @@ class Deployments:
         container: str | None = None,
         tail: int | str | None = None,
         follow: bool = False,
+        previous: bool = False,
     ) -> Iterator[bytes]:
-        """A container's output: by default the GPU container's, in the newest running Pod."""
-        pods = rollout.pods_of(self._cluster, rollout.find(self._cluster, name))
+        """The output of a container of a deployment or KIND/NAME.
+
+        By default it is the GPU container's, in the newest running Pod. With `previous` it is that
+        of the run before the last restart.
+        """
+        pods = self._pods(name)
         names = [each["metadata"]["name"] for each in pods]
         pods = [each for each in pods if pod in (None, each["metadata"]["name"])]
         if not pods:
             fix = did_you_mean(pod or "", names) if names else None
             raise BadInput(f"{name} has no Pod {pod or 'now'}", fix=fix)
         chosen = max(pods, key=lambda p: (pod_of(p).state == "Running", pod_of(p).created))
-        main = max(chosen["spec"]["containers"], key=lambda each: bool(placement.gpus_of(each)))
-        query = {"container": container or main["name"], "follow": str(follow).lower()}
+        query = {"follow": str(follow).lower(), "previous": str(previous).lower()}
         if tail is not None:
-            query["tailLines"] = str(_whole(tail, "tail", 0, 10**9))
-        path = self._cluster.path("pods", chosen["metadata"]["name"], "log")
-        patience = {"timeout": None} if follow else {}
-        with self._cluster.stream("GET", path, params=query, **patience) as response:
-            yield from response.iter_bytes()
+            query["tailLines"] = str(checked_number(tail, "tail"))
+        yield from inside.log(self._cluster, chosen, container, query)
 
     def scale(self, name: str, replicas: int | str) -> Deployment:
         """Set the number of replicas. It doesn't wait."""
-        changes = {"spec": {"replicas": _whole(replicas, "replicas", 0, _MOST_REPLICAS)}}
-        rollout.find(self._cluster, name)
+        changes = {"spec": {"replicas": checked_number(replicas, "replicas")}}
+        name = rollout.find(self._cluster, name)["metadata"]["name"]
         self._cluster.patch(self._cluster.path("deployments", name, "scale"), changes)
         return deployment_of(rollout.find(self._cluster, name))
 
@@ -221,83 +306,81 @@ class Deployments:
         *,
         target_port: int | str | None = None,
         type: str = "ClusterIP",
+        replace: bool | str = True,
     ) -> Service:
         """Give it a Service of the same name, which is deleted with it."""
         if type not in SERVICE_TYPES:
             fix = f"Choose from: {', '.join(SERVICE_TYPES)}."
             raise BadInput(f"'{type}' is not a type of Service", where="type", fix=fix)
-        found = rollout.find(self._cluster, name)
+        cluster = self._cluster
+        found = rollout.find(cluster, name)
+        name = found["metadata"]["name"]
         declared = next(iter(deployment_of(found).ports), None)
-        if port in (None, ""):
-            port = declared
-        if port is None:
+        if not (outer := manifests.checked_port(port) or declared):
             raise BadInput(f"{name} declares no port", where="port", fix="Say which to expose.")
-        outer = _whole(port, "port", 1, _LAST_PORT)
-        inner = _whole(target_port or declared or outer, "target_port", 1, _LAST_PORT)
-        manifest = services.service_for(found, outer, inner, type)
-        other = self._cluster.find(self._cluster.path("services", name))
-        if (
-            other
-            and other["metadata"].get("ownerReferences") != manifest["metadata"]["ownerReferences"]
-        ):
-            raise Refused(f"there is already a Service '{name}', which gpulane didn't make for it")
-        return service_of(self._cluster.apply(manifest))
+        inner = checked_number(target_port or declared or outer, "target_port")
+        manifest = manifests.service_for(found, outer, inner, type)
+        owners = manifest["metadata"]["ownerReferences"]
+        other = cluster.find(cluster.path("services", name))
+        if other and other["metadata"].get("ownerReferences") != owners:
+            fix = "Edit that Service, or delete it first."
+            message = f"there is already a Service '{name}', which gpulane didn't make for it"
+            raise Refused(message, fix=fix)
+        replaced = sending.try_out(cluster, [Draft(manifest)], replace)
+        replacing.check_consent(replaced, replace, sending.in_use(replaced))
+        stored = cluster.apply(manifest)
+        for each in replaced if replace is True else ():
+            if each.diff:
+                self._notify(f"replaced the {each.object}:\n{each.diff.rstrip()}")
+        return service_of(stored, ports.problem_of(cluster, stored, self._pods(name)))
 
-    def delete(self, name: str, *, wait: bool = True) -> None:
-        """Delete it, and with `wait` see for up to two minutes that its Pods have gone."""
-        found = rollout.find(self._cluster, name)
-        self._cluster.delete(self._cluster.path("deployments", name))
-        if not wait:
+    def delete(self, name: str, *, wait: bool = True, uid: str | None = None) -> None:
+        """Delete a deployment or KIND/NAME. With `wait`, see for two minutes that its Pods go.
+
+        With `uid`, refuse a later object of the same name.
+        """
+        cluster = self._cluster
+        found = applied.find(cluster, name)
+        if why := object_of(found).why_kept:
+            raise Refused(f"gpulane keeps {name}: {why}", fix="Use kubectl for that.")
+        pods = {pod["metadata"]["uid"] for pod in rollout.pods_of(cluster, found)} if wait else ()
+        seen = {"metadata": {"uid": uid or found["metadata"]["uid"]}}
+        try:
+            cluster.delete_as_seen(cluster.path_of(found), seen)
+        except Conflict:
+            raise Refused(f"{name} was deleted and made anew meanwhile, so it stays") from None
+        if not pods:
             return
-        changed, selector = ChangeSignal(), rollout.selector(found)
-        with watching(self._cluster, "pods", changed, labelSelector=selector) as pods:
+        changed = ChangeSignal()
+        if found["kind"] == "Pod":
+            which = {"fieldSelector": f"metadata.name={found['metadata']['name']}"}
+        else:
+            which = {"labelSelector": rollout.selector(found)}
+        with watching(cluster, "pods", changed, **which) as watch:
             for _ in rollout.EACH_SECOND.tries(_DELETE_PATIENCE_S, sleep=changed.await_next):
-                if not (left := rollout.own(found, pods.items())):
+                if not (left := [pod for pod in watch.items() if pod["metadata"]["uid"] in pods]):
                     return
         self._notify(f"{len(left)} Pods of {name} are still ending")
 
-    def _gpu_resource(self, count: int, force: bool) -> str:
-        """The name under which the cluster offers this many GPUs on one node."""
-        job, survey = Job(gpus=GpuRequest(count=count)), ClusterSurvey.of(self._cluster)
-        choice = gpu_choice.choose(job, survey, self._settings.gpu_resource, force=force)
-        if choice.is_claim:
-            raise Refused(
-                "this cluster gives GPUs only through claims, which these flags can't make",
-                fix="Deploy a file with a Deployment and its ResourceClaimTemplate.",
-            )
-        return choice.resource
+    def _pods(self, name: str) -> builtins.list[Manifest]:
+        return rollout.pods_of(self._cluster, applied.find(self._cluster, name))
 
-    def _send(self, drafts: Sequence[services.Draft], force: bool, dry_run: bool) -> Deployed:
+    def _send(
+        self, drafts: Sequence[Draft], replace: bool | str, force: bool, dry_run: bool
+    ) -> Deployed:
         """Have the server check all these objects, and then apply them unless in a dry run."""
-        survey = ClusterSurvey.of(self._cluster)
-        created = {
-            d.manifest["metadata"]["name"] for d in drafts if d.manifest["kind"] == "Namespace"
-        }
-        for draft in drafts:  # all are tried first, so that a refusal leaves nothing behind
-            try:
-                if draft.is_deployment:
-                    self._place(draft.manifest["spec"]["template"]["spec"], survey, force)
-                if draft.manifest["metadata"].get("namespace") not in created:
-                    self._cluster.apply(draft.manifest, dry_run=True)
-            except Refused as error:
-                error.where = draft.where
-                raise
-        sent = [] if dry_run else [(each, self._cluster.apply(each.manifest)) for each in drafts]
-        return Deployed(
-            manifest="---\n".join(draft.text for draft in drafts),
-            objects=tuple(draft.title for draft in drafts),
-            notices=tuple(dict.fromkeys(notice for draft in drafts for notice in draft.notices)),
-            deployments=tuple(deployment_of(found) for draft, found in sent if draft.is_deployment),
-        )
-
-    def _place(self, spec: Manifest, survey: ClusterSurvey, force: bool) -> None:
-        """Add to a Pod's spec what its GPUs need, and refuse what no node can ever run."""
-        known = None if force or survey.may_grow else survey.nodes
-        placement.place(spec, known, self._settings.runtime_class, is_in_a_cloud=bool(survey.cloud))
-        for container in placement.containers_of(spec):
-            placement.hide_gpus(container)
-            for resource, count in placement.gpus_of(container).items():
-                gpu_choice.choose(Job(gpus=GpuRequest(count=count)), survey, resource, force=force)
+        for draft in drafts:
+            if draft.is_deployment:
+                spec = draft.manifest["spec"]["template"]["spec"]
+                try:
+                    sending.place(self._cluster, self._settings, spec, force)
+                except Refused as error:
+                    error.where = draft.where
+                    raise
+        replaced = sending.try_out(self._cluster, drafts, replace)
+        replacing.check_consent(replaced, replace, sending.in_use(replaced))
+        stored = [] if dry_run else sending.apply_all(self._cluster, drafts)
+        return sending.report(drafts, replaced, stored)
 
 
 def deployments_on(
@@ -331,37 +414,7 @@ def _chosen_target(
     return clusters[0] if clusters else resolve("kubernetes")
 
 
-def _whole(value: object, name: str, least: int, most: int) -> int:
-    return Value.of(value, name).whole(least, most)
-
-
-def _checked_image(image: str) -> str:
-    if needs_apptainer(image) or not re.fullmatch(r"\w[\w./:@-]*", image):
-        fix = "Give its name in a registry, such as nvidia/cuda:12.4.1-base-ubuntu22.04."
-        raise BadInput(
-            f"'{image}' is not an image that Kubernetes can pull", where="image", fix=fix
-        )
-    return image.removeprefix("docker://")
-
-
-def _sighting(cluster: ApiServer, pod: str, container: Manifest) -> GpuSighting:
-    """Run nvidia-smi in a container, and compare the GPUs that it lists with those asked for."""
-    reply = execute(cluster, pod, container["name"], ["nvidia-smi", "-L"])
-    listed = re.findall(
-        r"^\s*(?:GPU \d+: )?(.*?)\s+(?:Device +\d+: )?\(UUID: (.*?)\)", reply.text, re.M
-    )
-    gpus = [Gpu(name=name, uuid=uuid) for name, uuid in listed]
-    gpus = [gpu for gpu in gpus if (gpu.uuid or "").startswith("MIG-")] or gpus
-    asked, problem = sum(placement.gpus_of(container).values()), None
-    if reply.code:
-        problem = f"nvidia-smi fails: {reply.complaint}"
-    elif len(gpus) != asked:
-        problem = f"it asked for {asked} and sees {len(gpus)}"
-    return GpuSighting(
-        pod=pod,
-        container=container["name"],
-        ok=not problem,
-        asked=asked,
-        gpus=tuple(gpus),
-        problem=problem,
-    )
+def _pasted(text: str) -> Text:
+    if len(text) > limits.FILE_BYTES:
+        raise BadInput(f"this text is over the limit of {limits.FILE_BYTES >> 20} MiB")
+    return decode(text.encode(errors="replace"), "YAML")

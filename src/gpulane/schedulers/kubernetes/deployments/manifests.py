@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from copy import deepcopy
 
 from msgspec import Struct
 
@@ -11,6 +12,7 @@ from gpulane.config.document import load_documents
 from gpulane.config.text import Text
 from gpulane.config.value import Value
 from gpulane.errors import BadInput
+from gpulane.launch.image import needs_apptainer
 from gpulane.schedulers.kubernetes import placement
 from gpulane.schedulers.kubernetes.connection import Manifest
 from gpulane.schedulers.kubernetes.format.pod import OLD_GPU_RESOURCE
@@ -19,6 +21,13 @@ from gpulane.schedulers.kubernetes.format.write import literal, manifest_text, m
 
 SHARED_MEMORY_MIB = 8192  # the runtimes' 64 MB is too little for PyTorch's loaders
 WITHHELD = "(withheld)"
+_LIMITS = {
+    "gpus": (1, 1024),
+    "replicas": (0, 10_000),
+    "port": (1, 65_535),
+    "target_port": (1, 65_535),
+    "tail": (0, 10**9),
+}
 _REMOVED_VERSIONS = ("extensions/v1beta1", "apps/v1beta1", "apps/v1beta2")
 _MOVED_KINDS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet")
 # The old Pod gives up its GPU first. By default the new one would wait for a spare GPU.
@@ -43,14 +52,49 @@ class Draft(Struct):
     @property
     def text(self) -> str:
         """As YAML, without the values of a Secret."""
-        manifest = dict(self.manifest)
-        for key in ("data", "stringData"):
-            if manifest["kind"] == "Secret" and isinstance(manifest.get(key), dict):
-                manifest[key] = dict.fromkeys(manifest[key], WITHHELD)
-        return manifest_text(manifest)
+        return manifest_text(without_secrets(self.manifest))
 
     def notice(self, message: str) -> None:
         self.notices.append(": ".join(filter(None, [self.where, self.title, message])))
+
+
+def secret_parts(manifest: Manifest) -> list[Manifest]:
+    """The mappings that may hold a Secret's values. Some tools copy those to its annotations."""
+    if manifest["kind"] != "Secret":
+        return []
+    annotations = manifest["metadata"].get("annotations")
+    parts = manifest.get("data"), manifest.get("stringData"), annotations
+    return [part if isinstance(part, dict) else {} for part in parts]
+
+
+def without_secrets(manifest: Manifest) -> Manifest:
+    """A copy of an object, with none of a Secret's values."""
+    shown = deepcopy(manifest)
+    for part in secret_parts(shown):
+        part.update(dict.fromkeys(part, WITHHELD))
+    return shown
+
+
+def checked_image(image: str) -> str:
+    if needs_apptainer(image) or not re.fullmatch(r"\w[\w./:@-]*", image):
+        fix = "Give its name in a registry, such as nvidia/cuda:12.4.1-base-ubuntu22.04."
+        raise BadInput(
+            f"'{image}' is not an image that Kubernetes can pull", where="image", fix=fix
+        )
+    return image.removeprefix("docker://")
+
+
+def checked_number(value: object, name: str) -> int:
+    """The argument of this name as a whole number within its limits."""
+    return Value.of(value, name).whole(*_LIMITS[name])
+
+
+def checked_port(port: int | str | None) -> int | None:
+    return None if port in (None, "") else checked_number(port, "port")
+
+
+def readiness_probe(port: int) -> Manifest:
+    return {"tcpSocket": {"port": port}, "periodSeconds": 2}
 
 
 def checked_name(name: str) -> str:
@@ -90,7 +134,7 @@ def from_settings(
         "command": [literal(word) for word in words],
         "env": [{"name": name, "value": literal(value)} for name, value in env.items()],
         "ports": [{"containerPort": port}] if port else [],
-        "readinessProbe": port and {"tcpSocket": {"port": port}, "periodSeconds": 2},
+        "readinessProbe": port and readiness_probe(port),
         "resources": {"limits": {resource: gpus}},
         "volumeMounts": [mount],
     }
@@ -107,13 +151,19 @@ def from_settings(
     )
 
 
-def from_yaml(text: Text) -> list[Draft]:
-    """Every object in this YAML, brought up to date for today's Kubernetes."""
+def from_yaml(text: Text, *, is_edit: bool = False) -> list[Draft]:
+    """Every object in this YAML, brought up to date for today's Kubernetes.
+
+    An edit keeps its strategy for updates, which the cluster has been following.
+    """
     repeats: list[str] = []
     documents = load_documents(text, lambda where, message: repeats.append(f"{where}: {message}"))
     drafts = [_draft(document) for document in _objects(documents)]
     if not drafts:
         raise BadInput("there is no Kubernetes object here", where=text.origin)
+    for draft in () if is_edit else drafts:
+        if draft.is_deployment and placement.gpu_count(draft.manifest["spec"]["template"]["spec"]):
+            _keep_updates_moving(draft)
     drafts[0].notices += repeats
     return drafts
 
@@ -166,8 +216,6 @@ def _draft(document: Value) -> Draft:
     if is_apps and manifest["kind"] in _MOVED_KINDS:
         _check_pod(document)
         _upgrade(draft)
-    if draft.is_deployment and placement.gpu_count(manifest["spec"]["template"]["spec"]):
-        _keep_updates_moving(draft)
     return draft
 
 

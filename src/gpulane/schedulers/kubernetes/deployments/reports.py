@@ -1,13 +1,11 @@
-"""What the deployments API reports."""
+"""What the deployments API reports and raises."""
 
 from __future__ import annotations
 
 from msgspec import Struct
 
+from gpulane.errors import BadInput, GpulaneError, Refused
 from gpulane.gpu.card import Gpu
-from gpulane.schedulers.kubernetes import placement, trouble
-from gpulane.schedulers.kubernetes.connection import Manifest
-from gpulane.schedulers.kubernetes.deployments import rollout
 
 
 class Deployment(Struct, frozen=True, kw_only=True):
@@ -27,6 +25,20 @@ class Deployment(Struct, frozen=True, kw_only=True):
     created: float | None  # Unix time
     reason: str | None = None  # what holds it up; a list leaves this out
     fix: str | None = None
+    uid: str = ""  # tells it from a later one of the same name
+    is_applied: bool = False  # gpulane applied it
+
+
+class PodContainer(Struct, frozen=True, kw_only=True):
+    """One of a Pod's containers."""
+
+    name: str
+    is_init: bool
+    is_main: bool  # the first with GPUs, or else the first
+    is_running: bool
+    has_log: bool  # it has started at least once
+    has_previous_log: bool  # of a run before the one that its log shows
+    is_at_fault: bool  # the Pod's reason is about it
 
 
 class DeploymentPod(Struct, frozen=True, kw_only=True):
@@ -39,6 +51,10 @@ class DeploymentPod(Struct, frozen=True, kw_only=True):
     host: str | None
     address: str | None
     created: float | None
+    gpus: int = 0
+    containers: tuple[PodContainer, ...] = ()
+    reason: str | None = None  # what is wrong with it
+    fix: str | None = None
 
 
 class Service(Struct, frozen=True, kw_only=True):
@@ -49,6 +65,7 @@ class Service(Struct, frozen=True, kw_only=True):
     address: str | None  # inside the cluster
     external_address: str | None
     ports: tuple[str, ...]  # PORT, or PORT:NODE_PORT
+    problem: str | None = None  # why its traffic would reach no program
 
 
 class DeploymentDetails(Struct, frozen=True, kw_only=True):
@@ -68,6 +85,64 @@ class GpuSighting(Struct, frozen=True, kw_only=True):
     asked: int
     gpus: tuple[Gpu, ...]
     problem: str | None
+    has_ended: bool = False  # the container ended before it could be asked
+
+
+class AppliedObject(Struct, frozen=True, kw_only=True):
+    """An object of any kind that gpulane applied."""
+
+    kind: str  # a custom kind has its group too, as in Certificate.cert-manager.io
+    name: str
+    namespace: str | None  # None for an object of the whole cluster
+    uid: str
+    created: float | None
+    state: str | None = None  # such as Running, or "1 of 2 ready"
+    is_well: bool | None = None  # None while it starts, and for a kind with no such state
+    gpus: int = 0  # for each of its Pods
+    reason: str | None = None  # what is wrong with it
+    why_kept: str | None = None  # why `delete` refuses it
+
+    @property
+    def reference(self) -> str:
+        """Its name as the methods of `Deployments` take it."""
+        return f"{self.kind}/{self.name}"
+
+
+class ObjectDetails(Struct, frozen=True, kw_only=True):
+    """An applied object with its Pods."""
+
+    object: AppliedObject
+    pods: tuple[DeploymentPod, ...]
+    manifest: str  # YAML, without the values of a Secret
+
+
+class DeploymentSettings(Struct, frozen=True, kw_only=True):
+    """What `update` can change: the replicas, and the container with the GPUs."""
+
+    image: str
+    command: str  # as shell text; empty for the image's own
+    gpus: int
+    replicas: int
+    port: int | None
+    env: dict[str, str]  # only plain values of one line
+
+
+class Editable(Struct, frozen=True, kw_only=True):
+    """An object as it is now, to start an edit from."""
+
+    text: str  # YAML
+    version: str  # of that text
+    settings: DeploymentSettings | None  # None if they can't describe it
+    autoscaler: str | None  # the name of what sets its replicas, which `text` then leaves out
+
+
+class Replacement(Struct, frozen=True, kw_only=True):
+    """What a write changes in an object that exists."""
+
+    object: str  # such as "Service web"
+    namespace: str | None
+    diff: str  # unified, without the values of Secrets; empty if nothing changes
+    is_applied: bool  # gpulane had applied the old one
 
 
 class Deployed(Struct, frozen=True, kw_only=True):
@@ -77,53 +152,26 @@ class Deployed(Struct, frozen=True, kw_only=True):
     objects: tuple[str, ...]  # such as "Service web"
     notices: tuple[str, ...]
     deployments: tuple[Deployment, ...]  # none in a dry run
+    replaced: tuple[Replacement, ...] = ()
+    applied: tuple[AppliedObject, ...] = ()  # none in a dry run
 
 
-def deployment_of(found: Manifest, hindrance: trouble.Trouble | None = None) -> Deployment:
-    status, pod = found.get("status", {}), found["spec"]["template"]["spec"]
-    return Deployment(
-        name=found["metadata"]["name"],
-        namespace=found["metadata"]["namespace"],
-        desired=found["spec"]["replicas"],
-        current=status.get("replicas", 0),
-        ready=status.get("readyReplicas", 0),
-        available=status.get("availableReplicas", 0),
-        updated=status.get("updatedReplicas", 0),
-        is_complete=rollout.is_complete(found),
-        gpus=placement.gpu_count(pod),
-        images=tuple(container["image"] for container in pod["containers"]),
-        ports=tuple(p["containerPort"] for c in pod["containers"] for p in c.get("ports", ())),
-        created=trouble.seconds(found["metadata"].get("creationTimestamp")),
-        reason=hindrance.cause if hindrance else None,
-        fix=hindrance.fix if hindrance else None,
-    )
+class NotAvailable(GpulaneError):
+    """A deployment exists, but its replicas did not become available."""
+
+    exit_code = 1
 
 
-def pod_of(pod: Manifest) -> DeploymentPod:
-    statuses = trouble.container_statuses(pod)
-    waiting = (status["state"].get("waiting", {}).get("reason") for status in statuses)
-    state = next(filter(None, waiting), pod["status"].get("reason") or pod["status"]["phase"])
-    return DeploymentPod(
-        name=pod["metadata"]["name"],
-        state="Terminating" if "deletionTimestamp" in pod["metadata"] else state,
-        is_ready=bool(trouble.condition(pod, "Ready")),
-        restarts=sum(status["restartCount"] for status in statuses),
-        host=pod["spec"].get("nodeName"),
-        address=pod["status"].get("podIP"),
-        created=trouble.seconds(pod["metadata"].get("creationTimestamp")),
-    )
+class NoSuchObject(BadInput):
+    """There is no deployment, or other object, of this name."""
 
 
-def service_of(service: Manifest) -> Service:
-    spec = service["spec"]
-    outside, *_ = service.get("status", {}).get("loadBalancer", {}).get("ingress") or [{}]
-    return Service(
-        name=service["metadata"]["name"],
-        type=spec["type"],
-        address=spec.get("clusterIP"),
-        external_address=outside.get("ip") or outside.get("hostname"),
-        ports=tuple(
-            ":".join(str(port[key]) for key in ("port", "nodePort") if key in port)
-            for port in spec.get("ports", ())
-        ),
-    )
+class WouldReplace(Refused):
+    """A write would replace something unasked, so nothing was changed.
+
+    To make exactly the changes in `replaced`, call again with `replace=error.consent`.
+    """
+
+    def __init__(self, message: str, replaced: tuple[Replacement, ...], consent: str) -> None:
+        super().__init__(message)
+        self.replaced, self.consent = replaced, consent

@@ -2,26 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+import re
+from collections.abc import Callable, Generator, Iterable, Sequence
 
 from gpulane.backoff import Backoff
-from gpulane.errors import BadInput, did_you_mean
+from gpulane.errors import did_you_mean
 from gpulane.schedulers.kubernetes import trouble
 from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest
+from gpulane.schedulers.kubernetes.deployments import causes
+from gpulane.schedulers.kubernetes.deployments.reports import NoSuchObject
 from gpulane.schedulers.kubernetes.trouble import Trouble
 from gpulane.schedulers.kubernetes.watch import ChangeSignal, watching
 
+CauseOf = Callable[[Manifest], Trouble | None]
+
 EACH_SECOND = Backoff(1, 1)
+RUN_PODS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job")
 _REVISION = "deployment.kubernetes.io/revision"
 _OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
 
 def find(cluster: ApiServer, name: str) -> Manifest:
-    """The Deployment of this name. Raises BadInput if there is none."""
+    """The Deployment NAME or Deployment/NAME. Raises NoSuchObject if there is none."""
+    name = re.sub(r"(?i)^deployments?/", "", name)
     if name and (found := cluster.find(cluster.path("deployments", name))):
         return found
     names = [each["metadata"]["name"] for each in cluster.items(cluster.path("deployments"))]
-    raise BadInput(
+    raise NoSuchObject(
         f"there is no deployment '{name}' in the namespace {cluster.namespace}",
         fix=did_you_mean(name, names) if names else None,
     )
@@ -37,8 +44,16 @@ def selector(deployment: Manifest) -> str:
     return ",".join(tests)
 
 
-def pods_of(cluster: ApiServer, deployment: Manifest) -> list[Manifest]:
-    return own(deployment, cluster.items(cluster.path("pods"), labelSelector=selector(deployment)))
+def pods_of(cluster: ApiServer, subject: Manifest) -> list[Manifest]:
+    """The Pods that a Deployment or any other object runs. A Pod's is itself."""
+    if subject["kind"] == "Pod":
+        return [subject]
+    if subject["kind"] not in RUN_PODS or not subject["apiVersion"].startswith(("apps/", "batch/")):
+        return []
+    pods = cluster.items(cluster.path("pods"), labelSelector=selector(subject))
+    if subject["kind"] == "Deployment":
+        return own(subject, pods)
+    return [pod for pod in pods if _owner(pod) == subject["metadata"]["name"]]
 
 
 def own(deployment: Manifest, pods: Sequence[Manifest]) -> list[Manifest]:
@@ -55,32 +70,34 @@ def is_complete(deployment: Manifest) -> bool:
 
 
 def hindrance(
-    cluster: ApiServer, deployment: Manifest, pods: Sequence[Manifest], *, may_grow: bool = False
+    cluster: ApiServer, deployment: Manifest, pods: Sequence[Manifest], cause_of: CauseOf
 ) -> Trouble | None:
-    """What holds up the newest revision. Older ones are ignored, as it may be what mends them."""
-    if not _is_observed(deployment) or is_complete(deployment):
+    """What is wrong with the newest revision. Older ones are ignored, as it may mend them."""
+    if "deletionTimestamp" in deployment["metadata"]:
+        return Trouble("it is being deleted")
+    if not _is_observed(deployment):
         return None
+    if is_complete(deployment):  # as it is for a moment after each crash
+        return _gravest(map(cause_of, pods))
     revision = deployment["metadata"].get("annotations", {}).get(_REVISION)
-    sets = cluster.items(cluster.path("replicasets"), labelSelector=selector(deployment))
     found: list[Trouble | None] = []
-    for each in sets:
+    for each in cluster.items(cluster.path("replicasets"), labelSelector=selector(deployment)):
         metadata = each["metadata"]
         is_newest = metadata.get("annotations", {}).get(_REVISION) == revision
         if not is_newest or _owner(each) != deployment["metadata"]["name"]:
             continue
         if failure := trouble.condition(each, "ReplicaFailure"):
-            found.append(trouble.of_creation(failure.get("message", "")))
-        found += [
-            trouble.of_pod_in(cluster, pod, may_grow=may_grow)
-            for pod in pods
-            if _owner(pod) == metadata["name"] and "deletionTimestamp" not in pod["metadata"]
-        ]
-    return max(filter(None, found), key=lambda each: each.is_permanent, default=None)
+            found.append(causes.for_a_manifest(trouble.of_creation(failure.get("message", ""))))
+        found += [cause_of(pod) for pod in pods if _owner(pod) == metadata["name"]]
+    if deployment["spec"].get("paused"):
+        found.append(Trouble("its updates are paused", "Remove 'paused' from its manifest."))
+    return _gravest(found)
 
 
 def follow(cluster: ApiServer, name: str) -> Generator[tuple[Manifest, list[Manifest]], None, None]:
     """The Deployment and its Pods, on each change and at least every second."""
-    changed, labels = ChangeSignal(), selector(find(cluster, name))
+    first = find(cluster, name)
+    changed, labels, name = ChangeSignal(), selector(first), first["metadata"]["name"]
     with (
         watching(cluster, "deployments", changed, fieldSelector=f"metadata.name={name}") as watch,
         watching(cluster, "pods", changed, labelSelector=labels) as pods,
@@ -100,3 +117,7 @@ def _owner(subject: Manifest) -> str:
     """The name of the object that made this one."""
     owners = subject["metadata"].get("ownerReferences")
     return str(owners[0]["name"]) if owners else ""
+
+
+def _gravest(found: Iterable[Trouble | None]) -> Trouble | None:
+    return max(filter(None, found), key=lambda each: each.is_permanent, default=None)
