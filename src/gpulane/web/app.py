@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 import socket
 import threading
@@ -16,14 +17,27 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import ASGIApp
 
 from gpulane.errors import BadInput
+from gpulane.store.home import Home
 from gpulane.web.console import Console
 from gpulane.web.guard import Guard
-from gpulane.web.pages import deployment, deployments, gpus, health, job, jobs, new_job
+from gpulane.web.pages import (
+    deployment,
+    deployments,
+    gpus,
+    health,
+    job,
+    job_files,
+    job_results,
+    jobs,
+    new_job,
+    unsent,
+)
+from gpulane.web.unsent import UnsentForms
 from gpulane.web.visit import Visit, route
 
 USUAL_PORT = 8765
 _ADDRESS = "127.0.0.1"
-PAGES = (gpus, jobs, new_job, job, deployments, deployment, health)
+PAGES = (gpus, jobs, new_job, job, job_files, job_results, deployments, deployment, health, unsent)
 
 
 def build(console: Console) -> ASGIApp:
@@ -36,6 +50,7 @@ def build(console: Console) -> ASGIApp:
         ]
     )
     app.state.console = console
+    app.state.unsent_forms = UnsentForms(os.path.join(Home.find().state, "unsent"))
     return Guard(app, console.access)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from urllib.parse import parse_qsl, quote, urlencode
 
 from anyio import CapacityLimiter, to_thread
@@ -17,6 +18,7 @@ from gpulane.web.console import Console, Message
 from gpulane.web.forms import labels_among, told
 from gpulane.web.questions import explained
 from gpulane.web.rendering import render, sentence
+from gpulane.web.unsent import Unsent, UnsentForms, read_unsent
 
 _NOT_KEPT = ("token", "said")
 _THREADS_PER_ROUTE = 16
@@ -33,6 +35,8 @@ class Visit:
         self.is_post = request.method == "POST"
         body = request.scope["body"].decode(errors="replace")
         self.form = {name: text.replace("\r\n", "\n") for name, text in parse_qsl(body, True)}
+        self.unsent_forms: UnsentForms = request.app.state.unsent_forms
+        self.unsent = read_unsent(self.form.pop("unsent", ""))
         self.messages = list(self.console.messages(request.query_params.get("said", "")))
         self.client: Client = self.console.client
 
@@ -61,7 +65,13 @@ class Visit:
         return HTMLResponse(page.encode(errors="replace"), status)
 
     def redirect(self, path: str, *messages: Message, **query: object) -> Response:
-        """Lead to a page that shows these messages, and the client's warnings."""
+        """Lead to a page that shows these messages, and the client's warnings.
+
+        Unless one of them is bad, the form that was posted has been taken, and is no longer kept.
+        """
+        if self.unsent and all(tone != "bad" for tone, _ in messages):
+            with suppress(OSError):  # what it asked for is done, and must not look like a failure
+                self.unsent_forms.keep(Unsent(self.unsent.form, self.unsent.at))
         said = [*messages, *self.messages]
         key = self.console.keep(said) if said else None
         return RedirectResponse(self.url(path, **query, said=key), 303)

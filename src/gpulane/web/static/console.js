@@ -1,21 +1,24 @@
 // Keep the part named "live" current by fetching the same page again.
 
 import { afterTyping, guardSubmissions, previewAsTyped } from "./forms.js";
+import { KEY, isThere, offline } from "./line.js";
 import { followLog } from "./log.js";
 import { morph, parse, showEnds } from "./morph.js";
+import { keepTyping } from "./unsent.js";
 
 const PAGE_EVERY_MS = 2000;
 const LOG_EVERY_MS = 1000;
 const pause = document.getElementById("pause");
 const live = document.getElementById("live");
-// A page that answers a form has no address of its own, and names the one to fetch.
-let address = document.documentElement.dataset.address || live?.dataset.live;
+// A page that answers a form has no address of its own, and takes that of the form. So going
+// back to it, or loading it again, submits nothing.
+let address = document.documentElement.dataset.address || live?.dataset.live || document.referrer;
 
 async function refresh() {
   const asked = address;
   const response = await fetch(asked);
-  if (response.status === 403) throw new Error("another console has this port now");
   const page = parse(await response.text());
+  if (page.documentElement.dataset.key !== KEY) throw new Error("another server has this port now");
   if (asked !== address) return;
   const newer = page.getElementById("live");
   if (newer) morph(live, newer);
@@ -26,7 +29,7 @@ function repeat(step, everyMs) {
   setTimeout(async () => {
     if (!document.hidden && pause.ariaPressed === "false") {
       const hasFailed = await step().then(() => false, () => true);
-      if (step === refresh) document.getElementById("offline").hidden = !hasFailed;
+      if (step === refresh) offline.hidden = !hasFailed;
     }
     repeat(step, everyMs);
   }, everyMs);
@@ -45,6 +48,7 @@ function filterAsTyped(form) {
 if (address) history.replaceState(null, "", address + location.hash);
 
 guardSubmissions();
+keepTyping();
 showEnds(document);
 document.querySelectorAll("[data-preview]").forEach(previewAsTyped);
 document.querySelectorAll("[data-filters]").forEach(filterAsTyped);
@@ -53,4 +57,6 @@ if (live) {
   pause.addEventListener("click", () => (pause.ariaPressed = pause.ariaPressed === "false"));
   repeat(refresh, PAGE_EVERY_MS);
   repeat(followLog, LOG_EVERY_MS);
+} else {
+  repeat(isThere, PAGE_EVERY_MS);
 }

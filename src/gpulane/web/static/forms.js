@@ -1,5 +1,6 @@
 // Forms work without this. It adds the live preview, and asks before a step that can't be undone.
 
+import { isThere, offline, post } from "./line.js";
 import { morph, parse } from "./morph.js";
 
 const PAUSE_IN_TYPING_MS = 500;
@@ -8,6 +9,12 @@ export function guardSubmissions() {
   document.addEventListener("submit", (event) => {
     const form = event.target;
     if (form.method !== "post") return;
+    if (!offline.hidden) {
+      // What was typed stays in view, and goes to no stranger on the console's port.
+      event.preventDefault();
+      isThere().then((is) => (is ? form.requestSubmit(event.submitter) : offline.scrollIntoView()));
+      return;
+    }
     const { confirm: question } = form.dataset;
     if (form.ariaBusy || (question && !confirm(question))) event.preventDefault();
     else form.ariaBusy = "true"; // a second click must not submit a second job
@@ -36,7 +43,8 @@ export function previewAsTyped(form) {
   let latest;
   const again = afterTyping(form, async () => {
     const body = (latest = new URLSearchParams(new FormData(form)));
-    const response = await fetch(form.dataset.preview, { method: "POST", body });
+    const response = await post(form.dataset.preview, body);
+    if (!response) return;
     const page = parse(await response.text());
     const preview = page.getElementById("preview");
     if (body !== latest || !preview) return;
