@@ -1,5 +1,4 @@
 import re
-from getpass import getuser
 
 from gpulane.web.pages.job import LOG_BYTES
 from testbed.driver.fixture import StandIn
@@ -22,7 +21,7 @@ def test_the_gpus_page_shows_who_holds_a_card(user, console):
     job = user.submit("--gpus", "A100:2", "--", "sleep", "600")
     page = console.until("/", "2 of 4 free")
     assert "local simulated" in page.text
-    assert page.links(f"job {job} of {getuser()}") == [f"{console.root}/jobs/{job}"] * 2
+    assert page.links(f"job {job} (sleep)") == [f"{console.root}/jobs/{job}"] * 2
 
 
 def test_use_and_memory_are_charted_where_the_driver_tells_them(user, tmp_path):

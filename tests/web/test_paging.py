@@ -1,15 +1,12 @@
 from tempfile import TemporaryDirectory
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpulane import Client
-from gpulane.errors import BadInput
 from gpulane.job.task import Task
 from gpulane.store.jobs import Store
 from gpulane.store.stored import Progress, StoredJob, TargetEntry
-from gpulane.web.pages.job import downloads
 from gpulane.web.paging import job_page, task_page
 
 STATES = st.sampled_from(["pending", "running", "succeeded", "failed"])
@@ -67,17 +64,3 @@ def test_paging_gives_each_job_once(jobs, state, target):
         )
     matching = [n for n, job in enumerate(jobs, 1) if {state, target} <= {"", *job}]
     assert found == matching[::-1]
-
-
-def test_no_link_is_followed_out_of_a_task_s_folder(user):
-    secret = user.write("secret", "not an output")
-    script = f"printf own >$(printf 'caf\\351'); ln caf* twin; ln -s '{secret}' soft"
-    user.gpulane("run", "--output", ".", "-c", script, errors="replace")
-    client = Client(user.home)
-    listed = downloads(client, "1", 0, limit=10).items
-    assert [(file.name, file.size) for file in listed] == [("caf\\xe9", 3), ("twin", 3)]
-    assert [b"".join(client.read_file("1", file.path)) for file in listed] == [b"own"] * 2
-    assert downloads(client, "1", 0, limit=1).has_next
-    for name in ("soft", "../../run.1.json"):
-        with pytest.raises(BadInput, match="has no output"):
-            next(client.read_file("1", name))

@@ -53,6 +53,9 @@ _TICKED = ("--force", "--share", "--strict", "--compute")
 
 # Advice that needs other words, since the console does the thing in another way.
 _REWORDED = {
+    r"--from(?= takes an)": "“Metrics file”",
+    r"Name the file, as in: --from": "Name it in “Metrics file”, as in",
+    r"(?<=of its own, as in) --from": "",
     r"'gpulane retry \d+' goes on in the same folder, and takes --time and --resume": (
         "“Retry” goes on in the same folder. For more time, raise --time or add --resume"
     ),

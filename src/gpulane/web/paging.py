@@ -1,7 +1,11 @@
-"""Pages of jobs and of tasks. Each starts next to an id or index, so a far one costs no more."""
+"""Pages of long lists.
+
+One of jobs or of tasks starts next to an id or index, so a far one costs the store no more.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Generic, TypeVar
 
 from msgspec import Struct
@@ -19,6 +23,21 @@ class Page(Struct, Generic[T], frozen=True):
     items: list[T]
     has_previous: bool
     has_next: bool
+
+
+class NumberedPage(Struct, Generic[T], frozen=True):
+    """Some items of a list that is in memory. Pages are numbered from 1 to `last`."""
+
+    items: Sequence[T]
+    number: int
+    last: int
+
+
+def numbered_page(items: Sequence[T], size: int, number: int | None) -> NumberedPage[T]:
+    """The page with this number, or the nearest that there is."""
+    last = max(-(-len(items) // size), 1)
+    number = min(number or 1, last)
+    return NumberedPage(items[(number - 1) * size : number * size], number, last)
 
 
 def job_page(

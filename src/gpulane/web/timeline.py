@@ -47,7 +47,8 @@ def card_label(uuid: str, cards: Mapping[str, Gpu]) -> str:
     """A card's index and model if it is among `cards`, and otherwise the start of its UUID."""
     card = cards.get(uuid)
     if card is None or card.index is None:
-        return uuid[:12]
+        whole, slash, slice_ = uuid.partition("/")  # older drivers name a slice by its card
+        return f"{whole[:12]}{slash}{slice_}"
     return f"GPU {card.index} · {card.name.removeprefix('NVIDIA ').removeprefix('Tesla ')}"
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
@@ -10,7 +11,8 @@ from starlette.responses import Response
 from gpulane.client.api import Client
 from gpulane.client.reports import JobStatus
 from gpulane.cluster.hosts import short_name
-from gpulane.gpu.card import Host
+from gpulane.gpu.card import Holder, Host
+from gpulane.web.mentions import JobLinks
 from gpulane.web.visit import Visit, route
 
 _DETAILED_UP_TO = 64  # a target with more cards shows each as a small square
@@ -41,8 +43,19 @@ def show(visit: Visit) -> Response:
         totals=_states(machines.values()),
         chart=console.usage.chart,
         short_name=short_name,
+        links=JobLinks(visit),
+        job_behind=job_behind,
         detailed_up_to=_DETAILED_UP_TO,
     )
+
+
+def job_behind(holder: Holder, jobs: Iterable[JobStatus]) -> JobStatus | None:
+    """Which of the user's jobs on a host the holder is. A cluster names it by an id of its own."""
+    if not holder.job:
+        return None
+    # An array's element has its index after the id, and a namespace comes before a name.
+    ids = {re.sub(r"^(\d+)[_.+].*", r"\1", holder.job), f"{holder.user}/{holder.job}"}
+    return next((job for job in jobs if ids & {*(job.native_id or "").split(",")}), None)
 
 
 def _jobs_by_host(client: Client, target: str) -> dict[str, list[JobStatus]]:

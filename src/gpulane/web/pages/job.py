@@ -1,25 +1,28 @@
-"""One job: its tasks, their logs and files, and what can be done to it."""
+"""One job: its tasks, their logs, and what can be done to it."""
 
 from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from itertools import chain
 from typing import Any
 
-from msgspec import Struct
 from starlette.responses import JSONResponse, Response
 
-from gpulane.client.api import Client
 from gpulane.client.reports import Explanation, JobStatus
-from gpulane.errors import BadInput, GpulaneError
-from gpulane.job.task import STATES, OtherFiles, Task
+from gpulane.errors import GpulaneError
+from gpulane.job.task import STATES, Task
 from gpulane.job.units import counted
 from gpulane.store.folder import STREAMS, Stream
-from gpulane.web.paging import Page, task_page
+from gpulane.web.job_address import job_in, task_in
+from gpulane.web.labels import value_labels
+from gpulane.web.mentions import JobLinks
+from gpulane.web.pages.job_files import panel_of
+from gpulane.web.paging import task_page
+from gpulane.web.previews import IMAGE_BYTES, TEXT_BYTES
 from gpulane.web.questions import LatestAnswer, Question
 from gpulane.web.rendering import sentence, terminal_text
+from gpulane.web.task_use import use_of
 from gpulane.web.timeline import card_label, timeline
 from gpulane.web.visit import Visit, download, failure, route
 
@@ -28,27 +31,23 @@ LOG_BYTES = 128 * 1024
 _CHUNK_BYTES = 1 << 18
 _TIMELINE_TASKS = 200
 _HINTS_UP_TO = 200  # tasks, since hints need them all to be read
-_FILES_LISTED = 200
 _FOR_GOOD = float("inf")
 _DOWNLOAD_PATIENCE_S = 600
-
-
-class Download(Struct, frozen=True):
-    """A file that a task wrote, as the page offers it."""
-
-    name: str  # its path, with escapes for the bytes that aren't UTF-8
-    path: str
-    size: int
+# The parts of a query that say where the user is.
+_PLACE = (
+    *("task", "attempt", "node", "state", "after", "before", "file", "files"),
+    *("from", "sort", "desc", "page", "metric", "value", "colour"),
+)
 
 
 def show(visit: Visit) -> Response:
     client, console = visit.client, visit.console
-    job = _job(visit)
+    job = job_in(visit)
     polled = LatestAnswer[None]() if job.has_ended else console.poll(job.target).answer()
     job = client.status(job.id, tasks=job.size <= _HINTS_UP_TO, refresh=False)
     spec = client.definition(job.id)
-    task, attempt = _chosen(visit, job)
-    why, files, pulled = _why(visit, job), _files(visit, job, task), _pull(visit, job, task)
+    task, attempt = task_in(visit, job)
+    why, pulled = _why(visit, job), _pull(visit, job, task)
     tasks = task_page(
         client,
         job.id,
@@ -57,33 +56,40 @@ def show(visit: Visit) -> Response:
         after=visit.number("after"),
         before=visit.number("before"),
     )
+    latest = client.latest_tasks(job.id, _TIMELINE_TASKS)
+    asked = client.definition(job.id, task=task.index, attempt=attempt)
     return visit.render(
         "job.html",
         job=job,
         spec=spec,
         polled=polled,
         why=why and why.answer(),
+        followed=client.followed(job.id),
+        links=JobLinks(visit),
         tasks=tasks,
-        timeline=timeline(client.latest_tasks(job.id, _TIMELINE_TASKS), console.usage.cards),
+        labels=value_labels(spec, [*tasks.items, *latest]),
+        timeline=timeline(latest, console.usage.cards),
         card_label=lambda uuid: card_label(uuid, console.usage.cards),
         task=task,
         attempt=attempt,
         node=_node(visit, job, task),
         log=_log(visit, job, task, attempt, pulled.answer()),
-        outputs=files and files.answer(),
+        use=use_of(asked, task, attempt, console.usage.cards),
+        files=panel_of(visit, job, task),
+        limits={"text": TEXT_BYTES, "image": IMAGE_BYTES},
     )
 
 
 def log_news(visit: Visit) -> Response:
     """What both logs have gained past the offsets `out` and `err`."""
-    job = _job(visit)
-    task, attempt = _chosen(visit, job)
+    job = job_in(visit)
+    task, attempt = task_in(visit, job)
     return JSONResponse(_log(visit, job, task, attempt, _pull(visit, job, task).answer()))
 
 
 def download_log(visit: Visit) -> Response:
-    job = _job(visit)
-    task, attempt = _chosen(visit, job)
+    job = job_in(visit)
+    task, attempt = task_in(visit, job)
     stream, node = visit.parts["stream"], _node(visit, job, task)
     path = visit.client.log_file(
         job.id, task=task.index, attempt=attempt, stream=stream, node=node, pull=False
@@ -91,21 +97,6 @@ def download_log(visit: Visit) -> Response:
     if error := _pull(visit, job, task).answer(_DOWNLOAD_PATIENCE_S).error:
         raise error
     return download(f"job-{job.id}.{os.path.basename(path)}.txt", _chunks_of(path))
-
-
-def download_output(visit: Visit) -> Response:
-    job, name = _job(visit), visit.query.get("name", "")
-    task, _ = _chosen(visit, job)
-    path = name
-    if question := _files(visit, job, task):
-        answer = question.answer(_DOWNLOAD_PATIENCE_S)
-        if answer.error:
-            raise answer.error
-        listed = answer.value.items if answer.value else []
-        path = next((file.path for file in listed if file.name == name), name)
-    chunks = visit.client.read_file(job.id, path, task=task.index)
-    first = next(chunks, b"")  # a failure must come before the response has begun
-    return download(os.path.basename(name), chain([first], chunks))
 
 
 def cancel(visit: Visit, job: JobStatus) -> str:
@@ -128,49 +119,24 @@ def fetch(visit: Visit, job: JobStatus) -> str:
     return f"Brought back {counted(len(paths), 'file')} into {folder}."
 
 
-def downloads(client: Client, job: str, task: int, limit: int) -> Page[Download]:
-    """The first of the files that a task wrote, outputs first. Links with no content aside."""
-    files = [f for f in client.files(job, task=task, refresh=False) if f.link is None or f.size]
-    files.sort(key=lambda file: not file.is_output)
-    listed = [
-        Download(os.fsencode(file.path).decode(errors="backslashreplace"), file.path, file.size)
-        for file in files[:limit]
-    ]
-    return Page(listed, has_previous=False, has_next=len(files) > limit)
-
-
 def _action(act: Callable[[Visit, JobStatus], str]) -> Callable[[Visit], Response]:
-    """A page that does something to the job, and then shows it with what `act` said."""
+    """A page that does something to the job, and leads back with what `act` said.
+
+    Its address has the query of the page that the user was on, and names that page under `tab`.
+    """
 
     def page(visit: Visit) -> Response:
-        job = _job(visit)
+        job = job_in(visit)
         try:
             message = "good", act(visit, job)
         except GpulaneError as error:
             message = failure(error)
         visit.console.questions.expire(job.target)
-        return visit.redirect(f"/jobs/{job.id}", message)
+        tab = "/results" if visit.query.get("tab") == "results" else ""
+        place = {name: visit.query.get(name) for name in _PLACE}
+        return visit.redirect(f"/jobs/{job.id}{tab}", message, **place)
 
     return page
-
-
-def _job(visit: Visit) -> JobStatus:
-    """The job in the address, as last known."""
-    return visit.client.status(visit.parts["job"], tasks=False, refresh=False)
-
-
-def _chosen(visit: Visit, job: JobStatus) -> tuple[Task, int]:
-    """The task and attempt in the address, else the latest of the first that failed or of 0."""
-    index = visit.number("task")
-    if index is None and job.state == "failed":
-        found = [*visit.client.tasks(job.id, state="failed", limit=1)]
-    else:
-        found = [*visit.client.tasks(job.id, start=index, limit=1)]
-    if not found:
-        fix = f"Its tasks are 0 to {job.size - 1}."
-        raise BadInput(f"job {job.id} has no task {index}", fix=fix)
-    [task] = found
-    return task, min(visit.number("attempt") or task.attempt, task.attempt)
 
 
 def _node(visit: Visit, job: JobStatus, task: Task) -> int | None:
@@ -202,18 +168,6 @@ def _pull(visit: Visit, job: JobStatus, task: Task) -> Question[str]:
         ("log", job.id, task.index, task.attempt, task.has_ended),
         lambda: visit.client.log_file(job.id, task=task.index),
         pace=_FOR_GOOD if task.has_ended else 0.5,
-    )
-
-
-def _files(visit: Visit, job: JobStatus, task: Task) -> Question[Page[Download]] | None:
-    """Ask for the task's files, if it has ended and left some."""
-    if not (task.has_ended and (task.has_outputs or (task.other_files or OtherFiles()).count)):
-        return None
-    return visit.console.questions.ask(
-        (job.target, "files"),  # a long transfer must not hold up the polls
-        (job.id, task.index, task.attempt),
-        lambda: downloads(visit.client, job.id, task.index, _FILES_LISTED),
-        _FOR_GOOD,
     )
 
 
@@ -271,6 +225,5 @@ ROUTES = [
     route("/jobs/{job}", show),
     route("/jobs/{job}/log", log_news),
     route("/jobs/{job}/log/{stream}", download_log),
-    route("/jobs/{job}/output", download_output),
     *(route(f"/jobs/{{job}}/{a.__name__}", _action(a), "POST") for a in (cancel, retry, fetch)),
 ]

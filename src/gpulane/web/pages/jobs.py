@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from starlette.responses import Response
 
+from gpulane.web.labels import told_apart
+from gpulane.web.mentions import JobLinks
 from gpulane.web.paging import job_page
 from gpulane.web.visit import Visit, route
 
@@ -31,6 +33,8 @@ def show(visit: Visit) -> Response:
     return visit.render(
         "jobs.html",
         page=page,
+        names=told_apart(job.name for job in page.items if job.name),
+        links=JobLinks(visit),
         filters=filters,
         targets=list(dict.fromkeys([*names, *filter(None, [filters["target"]])])),
         troubled={name: a for name, a in answers.items() if a.error or a.is_slow},
