@@ -23,12 +23,14 @@ from gpulane.web.guard import Guard
 from gpulane.web.pages import (
     deployment,
     deployments,
+    edit_deployment,
     gpus,
     health,
     job,
     job_files,
     job_results,
     jobs,
+    new_deployment,
     new_job,
     unsent,
 )
@@ -37,7 +39,10 @@ from gpulane.web.visit import Visit, route
 
 USUAL_PORT = 8765
 _ADDRESS = "127.0.0.1"
-PAGES = (gpus, jobs, new_job, job, job_files, job_results, deployments, deployment, health, unsent)
+PAGES = (
+    *(gpus, jobs, new_job, job, job_files, job_results, health, unsent),
+    *(deployments, new_deployment, deployment, edit_deployment),
+)
 
 
 def build(console: Console) -> ASGIApp:

@@ -50,6 +50,7 @@ class Console:
         self.questions = Questions()
         self.usage = Usage()
         self.checkups = Checkups(os.path.join(Home.find().state, "health"))
+        self.used_namespaces: dict[str, frozenset[str]] = {}  # by target
         self._deployments: dict[tuple[str, str | None], Deployments] = {}
         self._messages: dict[str, list[Message]] = {}
         self._lock = threading.Lock()

@@ -1,26 +1,19 @@
-"""One Deployment: its Pods, their logs and GPUs, and scale, expose and delete."""
+"""One Deployment or other applied object: its Pods, and scale, expose and delete."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from starlette.responses import Response
 
+from gpulane import NoSuchObject, WouldReplace
 from gpulane.errors import GpulaneError
 from gpulane.job.units import counted
 from gpulane.web.forms import Field, Form
-from gpulane.web.pages.deployments import ChosenNamespace
-from gpulane.web.questions import Question
-from gpulane.web.rendering import terminal_text
+from gpulane.web.pages.deployment_pods import PodsPanel
+from gpulane.web.pages.deployments import ChosenNamespace, current
+from gpulane.web.pages.new_deployment import TAKEN
 from gpulane.web.visit import Visit, failure, route
 
-if TYPE_CHECKING:
-    from gpulane.schedulers.kubernetes.deployments.api import Deployments
-    from gpulane.schedulers.kubernetes.deployments.reports import DeploymentPod, GpuSighting
-
-LOG_LINES = 200
-_LOG_BYTES = 128 * 1024
-_SIGHTING_FRESH_S = 120
+OBJECT_PATHS = ("/deployment/{name}", "/object/{kind}/{name}")
 _SCALE = (Field("replicas", "Replicas", kind="number"),)
 _EXPOSE = (
     Field("port", "Port", kind="number"),
@@ -29,103 +22,117 @@ _EXPOSE = (
 )
 
 
-def show(visit: Visit, refused: Form | None = None) -> Response:
+class ChosenObject:
+    """The Deployment or other object that the address names."""
+
+    def __init__(self, visit: Visit) -> None:
+        self.place = ChosenNamespace(visit)
+        self.name: str = visit.parts["name"]
+        self.kind: str = visit.parts.get("kind", "Deployment")
+        self.reference = f"{self.kind}/{self.name}" if "kind" in visit.parts else self.name
+        self.path = f"/{'object' if 'kind' in visit.parts else 'deployment'}/{self.reference}"
+
+
+def show(
+    visit: Visit, refused: Form | None = None, question: WouldReplace | None = None
+) -> Response:
     from gpulane.schedulers.kubernetes.deployments.api import SERVICE_TYPES
 
-    place, name = ChosenNamespace(visit), visit.parts["name"]
-    details = place.ask(("details", name), lambda found: found.details(name)).answer(1)
-    pods = details.value.pods if details.value else ()
-    pod = _chosen(pods, visit.query.get("pod"))
-    log = place.ask(("log", pod), lambda found: _tail(found, name, pod)) if pod else None
-    sightings = _sightings(place, name, pods)
+    it = ChosenObject(visit)
+    details = current(it.place.ask(("details", it.name), lambda found: found.details(it.name)))
     desired = str(details.value.deployment.desired) if details.value else ""
-    forms = {"scale": Form(_SCALE, {"replicas": desired}), "expose": Form(_EXPOSE, {})}
+    forms = {"scale": Form(_SCALE, {"replicas": desired}, "scale")}
+    forms["expose"] = Form(_EXPOSE, {}, "expose")
     return visit.render(
         "deployment.html",
-        422 if refused else 200,
-        place=place,
-        name=name,
+        409 if question else 422 if refused else 200,
+        it=it,
+        place=it.place,
         details=details,
-        pod=pod,
-        log=log and log.answer(),
-        log_lines=LOG_LINES,
-        sightings=sightings and sightings.answer(),
+        is_gone=isinstance(details.error, NoSuchObject),
+        panel=details.value and PodsPanel(visit, it.place, it.reference, details.value.pods),
         forms=forms | ({refused.name: refused} if refused else {}),
+        question=question,
         service_types=SERVICE_TYPES,
     )
 
 
-def scale(visit: Visit) -> Response:
-    place, name, form = (
-        ChosenNamespace(visit),
-        visit.parts["name"],
-        Form(_SCALE, visit.form, "scale"),
+def show_object(visit: Visit) -> Response:
+    it = ChosenObject(visit)
+    asked = it.place.ask(("object", it.reference), lambda d: d.object_details(it.reference))
+    details = current(asked)
+    pods = details.value.pods if details.value else ()
+    return visit.render(
+        "applied_object.html",
+        it=it,
+        place=it.place,
+        details=details,
+        is_gone=isinstance(details.error, NoSuchObject),
+        panel=PodsPanel(visit, it.place, it.reference, pods) if pods else None,
     )
+
+
+def scale(visit: Visit) -> Response:
+    it, form = ChosenObject(visit), Form(_SCALE, visit.form, "scale")
     try:
-        scaled = place.open().scale(name, form.typed["replicas"])
+        with it.place.open() as deployments:
+            scaled = deployments.scale(it.name, form.typed["replicas"])
     except GpulaneError as error:
-        form.reject(error, "replicas")
+        it.place.changed()
+        form.reject(error)
         return show(visit, form)
-    return _done(visit, place, f"Scaled {name} to {counted(scaled.desired, 'replica')}.")
+    return _taken(visit, it, f"Asked for {counted(scaled.desired, 'replica')} of {it.name}.")
 
 
 def expose(visit: Visit) -> Response:
-    place, name, form = (
-        ChosenNamespace(visit),
-        visit.parts["name"],
-        Form(_EXPOSE, visit.form, "expose"),
-    )
+    it, form = ChosenObject(visit), Form(_EXPOSE, visit.form, "expose")
     port, target_port, kind = (text.strip() for text in form.typed.values())
+    consent = visit.form.get("replace", False)
     try:
-        service = place.open().expose(name, port, target_port=target_port, type=kind)
+        with it.place.open() as deployments:
+            deployments.expose(it.name, port, target_port=target_port, type=kind, replace=consent)
+    except WouldReplace as question:
+        return show(visit, form, question)
     except GpulaneError as error:
+        it.place.changed()
         form.reject(error)
         return show(visit, form)
-    return _done(visit, place, f"The Service {service.name} now leads to it.")
+    return _taken(visit, it, f"{'Replaced' if consent else 'Made'} the Service {it.name}.")
+
+
+def ask_to_delete(visit: Visit) -> Response:
+    """Say what a deletion takes with it. The button is for the very object that is shown."""
+    it, found, error = ChosenObject(visit), None, None
+    try:
+        with it.place.open() as deployments:
+            found = deployments.object_details(it.reference)
+    except GpulaneError as refusal:
+        error = refusal
+    return visit.render("delete_object.html", it=it, place=it.place, found=found, error=error)
 
 
 def delete(visit: Visit) -> Response:
-    place, name = ChosenNamespace(visit), visit.parts["name"]
+    it = ChosenObject(visit)
     try:
-        place.open().delete(name, wait=False)
+        with it.place.open() as deployments:
+            deployments.delete(it.reference, wait=False, uid=visit.query.get("uid"))
     except GpulaneError as error:
-        return visit.redirect(f"/deployment/{name}", failure(error), **place.query)
-    place.changed()
-    return visit.redirect("/deployments", ("good", f"Deleted {name}."), **place.query)
+        it.place.changed()
+        return visit.redirect(it.path, failure(error), **it.place.query)
+    it.place.changed()
+    return visit.redirect("/deployments", ("good", f"Deleted {it.reference}."), **it.place.query)
 
 
-def _done(visit: Visit, place: ChosenNamespace, message: str) -> Response:
-    place.changed()
-    return visit.redirect(f"/deployment/{visit.parts['name']}", ("good", message), **place.query)
-
-
-def _chosen(pods: tuple[DeploymentPod, ...], wanted: str | None) -> str | None:
-    """The Pod in the address, else the newest that runs. One that has yet to start has no log."""
-    started = [pod for pod in pods if pod.state in ("Running", "Terminating") or pod.restarts]
-    started.sort(key=lambda pod: (pod.name == wanted, pod.state == "Running", pod.created or 0))
-    return started[-1].name if started else None
-
-
-def _tail(deployments: Deployments, name: str, pod: str | None) -> str:
-    kept = b""
-    for chunk in deployments.logs(name, pod=pod, tail=LOG_LINES):
-        kept = (kept + chunk)[-_LOG_BYTES:]
-    return terminal_text(kept.decode(errors="replace"))
-
-
-def _sightings(
-    place: ChosenNamespace, name: str, pods: tuple[DeploymentPod, ...]
-) -> Question[list[GpuSighting]] | None:
-    """Ask which GPUs the containers see. That runs a command in each, so it is done seldom."""
-    if not (running := tuple((pod.name, pod.restarts) for pod in pods if pod.state == "Running")):
-        return None
-    return place.ask(running, lambda found: found.gpus(name), _SIGHTING_FRESH_S, "sightings")
+def _taken(visit: Visit, it: ChosenObject, message: str) -> Response:
+    it.place.changed()
+    return visit.redirect(it.path, (TAKEN, message), **it.place.query)
 
 
 ROUTES = [
     route("/deployment/{name}", show),
-    *(
-        route(f"/deployment/{{name}}/{act.__name__}", act, "POST")
-        for act in (scale, expose, delete)
-    ),
+    route("/deployment/{name}/scale", scale, "POST"),
+    route("/deployment/{name}/expose", expose, "POST"),
+    route("/object/{kind}/{name}", show_object),
+    *(route(f"{path}/delete", ask_to_delete) for path in OBJECT_PATHS),
+    *(route(f"{path}/delete", delete, "POST") for path in OBJECT_PATHS),
 ]

@@ -131,6 +131,7 @@ def object_of(found: Manifest, reason: str | None = None) -> AppliedObject:
         is_well=False if reason else is_well,
         gpus=gpus,
         reason=reason,
+        is_applied=is_applied(found),
         why_kept=_HOLD_OTHERS.get(kind),
     )
 

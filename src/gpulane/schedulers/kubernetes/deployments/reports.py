@@ -100,6 +100,7 @@ class AppliedObject(Struct, frozen=True, kw_only=True):
     is_well: bool | None = None  # None while it starts, and for a kind with no such state
     gpus: int = 0  # for each of its Pods
     reason: str | None = None  # what is wrong with it
+    is_applied: bool = True  # only a Deployment is ever shown without that
     why_kept: str | None = None  # why `delete` refuses it
 
     @property
