@@ -39,12 +39,20 @@ class StoreError(GpulaneError):
 
 
 def require_extra(module: str, extra: str) -> None:
+    """Refuse unless `module` is installed, with a command that installs the extra that has it.
+
+    The command names the extra's own packages, so it works however gpulane was installed.
+    """
     from importlib.util import find_spec
 
-    if not find_spec(module):
-        raise Refused(
-            f"this needs the extra '{extra}': in gpulane's source, pip install '.[{extra}]'"
-        )
+    if find_spec(module):
+        return
+    import shlex
+    from importlib.metadata import requires
+
+    needs = (need.partition(";") for need in requires("gpulane") or ())
+    packages = [package for package, _, marker in needs if f"extra == '{extra}'" in marker]
+    raise Refused(f"this needs the extra '{extra}': pip install {shlex.join(packages)}")
 
 
 def did_you_mean(word: str, choices: list[str]) -> str:

@@ -1,6 +1,8 @@
 """The package as users get it: built, installed away from the checkout and run."""
 
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -10,6 +12,7 @@ from pathlib import Path
 import pytest
 
 from testbed.install import micromamba
+from tests.harness import PROGRAMS
 from tests.hydra_launcher.sweeping import seen, sweep
 
 REPOSITORY = Path(__file__).parents[2]
@@ -21,6 +24,13 @@ def run(*argv, **options):
     done = subprocess.run(list(map(str, argv)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def tutorial_command(source):
+    """The command that the tutorial gives for installing from a wheel or from git."""
+    page = (REPOSITORY / "docs/tutorial.md").read_text()
+    [command] = re.findall(rf"(?m)^\| [^|]*{source}[^|]* \| `(pip install .*)` \|$", page)
+    return command
 
 
 @pytest.fixture(scope="module")
@@ -65,7 +75,19 @@ def test_a_fresh_install_is_small_and_runs_the_example(
     assert len(list(user.folder.glob("gpulane-out/1/*/result.json"))) == 6
     assert "local" in run(programs / "gpulane", "targets", env=env)
     refusal = subprocess.run([programs / "gpulane", "ui"], capture_output=True, text=True, env=env)
-    assert "[web]" in refusal.stderr and refusal.stderr.count("\n") == 1
+    assert "the extra 'web'" in refusal.stderr and refusal.stderr.count("\n") == 1
+
+    # Add the console, in the tutorial's words or else in the refusal's.
+    if installer == "pip":
+        env |= {"WHEEL": str(wheel), "REPOSITORY": REPOSITORY.as_uri()}
+        env |= {"PIP_PYTHON": str(programs / "python"), "PATH": f"{PROGRAMS}:{env['PATH']}"}
+        run("bash", "-c", tutorial_command(source), cwd=tmp_path, env=env)
+    else:
+        run(*tool, *shlex.split(refusal.stderr.partition("pip install")[2]))
+    with user.popen([programs / "gpulane", "ui", "--port", "0"]) as console:
+        address = console.stdout.readline()
+        console.terminate()
+        assert "?token=" in address, console.stderr.read()
 
 
 def test_hydra_finds_the_launcher_in_the_wheel(user, tmp_path, wheel):
