@@ -22,7 +22,7 @@ settings.load_profile("seeded")
 providers._get_local_constants = providers.Constants
 
 # About how many usual tests one in these folders lasts.
-_SLOW_FOLDERS = {"training": 12, "cluster": 3, "dirac": 3, "kubernetes": 3}
+_SLOW_FOLDERS = {"docs": 25, "training": 12, "cluster": 3, "dirac": 3, "kubernetes": 3}
 
 
 def _pool_of(item):

@@ -4,7 +4,6 @@ import argparse
 import re
 import shlex
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -17,9 +16,14 @@ from gpulane.schedulers.registry import names_with_targets, supports_of
 from gpulane.store.stored import TargetEntry
 from gpulane.targets.support import FEATURES
 from testbed import pools
+from tests.docs.reader import ROOT
 
-ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [
+    page
+    for pattern in ("*.md", "docs/*.md", "examples/*/README.md")
+    for page in sorted(ROOT.glob(pattern))
+    if page.name != "hardware-report.md"  # which `make test-hardware` leaves
+]
 
 
 def blocks(language, marker=""):

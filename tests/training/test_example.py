@@ -1,38 +1,31 @@
-"""The PyTorch example is stopped again and again, and ends as an uninterrupted run does."""
+"""The PyTorch example resumes where nodes share no files, and ends as an uninterrupted run does.
+
+The tutorial's test takes it through time limits and a preemption on Slurm.
+"""
 
 import hashlib
 import os
 import re
 import shutil
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
-from testbed import index
-from testbed.install import cached, call
-from tests.harness import until
+from testbed.install import cached
 from tests.lightning.environment import TORCH, pytorch_environment
-from tests.python.projects import UV
-from tests.targets.batch.pools import hurrying, native
 from tests.targets.kubernetes.conftest import fresh_space
 
 pytestmark = pytest.mark.timeout(900)
 
 EXAMPLE = Path(__file__).parents[2] / "examples/training"
-PREEMPTING = (
-    "PreemptType=preempt/partition_prio\nPreemptMode=REQUEUE\nKillWait=60\n"
-    "PartitionName=urgent Nodes=ALL PriorityTier=9 Hidden=YES"
-)
 # A minute to start and train. A busy machine may need more allocations, and gets them.
 LIMITS = ["--time", "6m", "--grace", "5m", "--resume", "10"]
-
-
-def training(stops, torchrun="torchrun"):
-    """A command that is too slow to end until it has been stopped so often, and then is quick."""
-    is_early = f"$(($(cat metrics.jsonl 2>/dev/null | wc -l) < {stops}))"
-    return ["--output", "weights.pt", "-c", f"exec {torchrun} train.py --pause {is_early}"]
+# Too slow to end until it has been stopped once, and then quick.
+TRAINING = (
+    "exec python3 -m torch.distributed.run train.py "
+    "--pause $(($(cat metrics.jsonl 2>/dev/null | wc -l) < 1))"
+)
 
 
 def steps_resumed_from(log):
@@ -68,54 +61,9 @@ def researcher(user):
     return user
 
 
-@pytest.fixture
-def url(user):
-    """An index in the pool, with PyTorch and uv, which the user's uv takes for its default."""
-
-    def download(folder):
-        call([sys.executable, "-m", "pip", "download", "-qd", folder, TORCH, "numpy"])
-
-    wheels = user.folder.parent / "wheels"
-    index.add_uv(wheels)
-    for wheel in cached(TORCH.replace("==", "-wheels-"), download).glob("*.whl"):
-        (wheels / wheel.name).symlink_to(wheel)
-    user.env |= {name: None for name in os.environ if name.startswith(("PIP_", "UV_"))}
-    with index.serving(user.popen, wheels) as address:
-        user.env |= {"UV_DEFAULT_INDEX": address, "UV_CACHE_DIR": str(wheels / "cache")}
-        yield address
-
-
-@pytest.mark.pool("slurm", config=PREEMPTING)
-def test_from_a_laptop_through_a_preemption_and_two_time_limits(uninterrupted, researcher, url):
-    user = researcher
-    # The index has the wheels of one Python alone.
-    user.write("pyproject.toml", user.read("pyproject.toml").replace(">=3.10", "==3.11.*"))
-    native(user, UV, "lock", "--python", sys.executable)
-    user.gpulane("targets", "add", "hpc", "--scheduler", "slurm", "--ssh", user.bed.env["TEST_SSH"])
-    project = ["--python", "uv.lock", "--input", ".", "--data", "dataset/", "--gpus", "A100:2"]
-    job = user.submit("--on", "hpc", *project, *LIMITS, *training(stops=3))
-    user.write("src/spirals/__init__.py", "raise SystemExit('an edit has reached the job')")
-
-    hurry = hurrying(user)
-    until(lambda: hurry() or "from step" in user.gpulane("logs", job).stdout, "the training")
-    native(user, "srun", "-p", "urgent", "-w", "gpu2", "--exclusive", "--gres=gpu:2", "true")
-    while (restarts := native(user, "squeue", "-hO", "RestartCnt")) != "":
-        until(lambda: hurry() or native(user, "squeue", "-hO", "RestartCnt") != restarts)
-
-    attempts = user.json("wait", job)["tasks"][0]["attempts"]
-    ends = [attempt["exit_code"] for attempt in attempts]
-    assert ends.count(None) == 1 and ends.count(124) >= 2 and ends[-1] == 0, attempts
-    log = user.gpulane("logs", job).stdout
-    steps = steps_resumed_from(log)
-    assert len(set(steps)) >= 4 and steps == sorted(steps), log
-    assert log.splitlines()[-1] == uninterrupted
-    assert (user.folder / "weights.pt").exists()
-
-
 def resumes_once(user, uninterrupted, *flags):
     project = ["--input", ".", "--data", "dataset/", "--gpus", "2"]
-    command = training(stops=1, torchrun="python3 -m torch.distributed.run")
-    job = user.submit(*project, *LIMITS, *flags, *command)
+    job = user.submit(*project, *LIMITS, *flags, "--output", "weights.pt", "-c", TRAINING)
     waiting = user.start("wait", job)
     assert waiting.wait(800) == 0, user.gpulane("logs", job)
     log = user.gpulane("logs", job).stdout
