@@ -49,14 +49,17 @@ def test_preemption_gives_a_new_attempt_where_the_site_requeues(user):
     plain, dropped = submit("gpu", "--host", "gpu1"), submit("harsh", "--gpus", "0")
     nodes = {plain: 1, submit("gentle", "--nodes", "2"): 2, user.submit("job.sbatch"): 1}
     nodes[calm := user.submit("calm.sbatch")] = 1
-    nodes[stepping := submit("gentle", "--gpus", "0", script="sleep 2; srun sh calm.sh")] = 1
     # It has no step, so it hears no warning, and what it ends with is its result.
     asking = "until squeue -hj $SLURM_JOB_ID -O PreemptTime | grep -q '[0-9]'; do sleep 1; done"
     done = submit("gentle", "--gpus", "0", script=f"sleep 2; echo up; {asking}; touch state")
     slow = submit("gentle", "--nodes", "2", "--gpus", "0", script=SAVING_SLOWLY)
     for job, count in (nodes | {dropped: 1, done: 1, slow: 2}).items():
         user.until_output(job, "up\n" if count == 1 else "[node 0] up\n[node 1] up\n")
-    urgent = user.popen(["srun", "-p", "urgent", "-N2", "--exclusive", "--gres=gpu:2", "true"])
+    # This one is preempted as soon as its step has begun.
+    user.write("brief.sh", SAVING.replace("echo up;", f"echo up; touch '{user.folder}/begun';"))
+    preempting = "srun -p urgent -N2 --exclusive --gres=gpu:2 true"
+    urgent = user.popen(["sh", "-c", f"until [ -e begun ]; do sleep 0.05; done; {preempting}"])
+    nodes[stepping := submit("gentle", "--gpus", "0", script="srun sh brief.sh")] = 1
     assert "preempted" in user.until_state(dropped, "cancelled")["reason"]
     assert urgent.wait(120) == 0
 
@@ -77,6 +80,15 @@ def test_preemption_gives_a_new_attempt_where_the_site_requeues(user):
     for job in (slow, calm, stepping):
         attempts = user.status(job)["tasks"][0]["attempts"]
         assert [each["state"] for each in attempts] == ["cancelled", "succeeded"]
+
+
+def test_only_tasks_that_may_have_had_a_step_ask_if_they_were_preempted(user):
+    spy = f'#!/bin/sh\necho "$*" >>"{user.folder}/asked"\nPATH=${{PATH#*:}} exec squeue "$@"\n'
+    user.write("bin/squeue", spy, 0o755)
+    user.env["PATH"] = f"{user.folder}/bin:{user.env['PATH']}"
+    script = '[ "$GPULANE_TASK" != 3 ] || srun true'
+    user.gpulane("run", "--gpus", "0", "--array", "20", "--pack", "20", "-c", script)
+    assert 0 < user.read("asked").count("PreemptTime") < 10
 
 
 def test_the_accounts_explain_what_slurm_has_forgotten(user):

@@ -1,7 +1,10 @@
 # The launcher's hooks on a Slurm node. node.py gives the parameters.
 
 before_unit() {
-    gpulane_unit=${GPULANE_UNIT-} gpulane_host=${SLURMD_NODENAME-} _hook_began=0
+    gpulane_unit=${GPULANE_UNIT-} gpulane_host=${SLURMD_NODENAME-}
+    _hook_spool=${GPULANE_BATCH_SCRIPT-} _hook_spool=${_hook_spool%/*/*}
+    unset GPULANE_BATCH_SCRIPT
+    _hook_spool_time=$(spool_time)
     [ -z "$_hook_submit_dir" ] || export SLURM_SUBMIT_DIR="$_hook_submit_dir"
     # An --export among the job's own options would otherwise keep its variables from srun's steps.
     if [ -z "$_hook_is_as_written" ] || [ -n "$_hook_adds_variables" ]; then
@@ -50,10 +53,6 @@ dismiss_units() {
 # Where Slurm assigns no GPUs, this variable can only be the submitter's own.
 offered_gpus() {
     [ -z "$_hook_assigns_gpus" ] || printf %s "${CUDA_VISIBLE_DEVICES-}"
-}
-
-recall_task() {
-    read -r _hook_began _ </proc/uptime
 }
 
 # Tells the job's processes where the first node is.
@@ -115,11 +114,20 @@ after_command() {
 }
 
 # A command on one node is no step, so only steps that it has started can have had a warning. A new
-# step's number tells if there were any. One that was over at once is spared the query.
+# step's number tells if there were any. Slurm isn't asked if no step has begun on this node.
 may_have_been_warned() {
-    read -r _hook_now _ </proc/uptime
-    [ $((${_hook_now%.*} - ${_hook_began%.*})) -gt 1 ] && is_preempted || return
+    _hook_earlier=$_hook_spool_time _hook_spool_time=$(spool_time)
+    [ -z "$_hook_spool_time" ] || [ "$_hook_spool_time" != "$_hook_earlier" ] || return
+    is_preempted || return
     [ "$(srun --overlap --immediate=5 -n1 printenv SLURM_STEP_ID </dev/null 2>/dev/null)" != 0 ]
+}
+
+# Prints when slurmd's spool folder, in which each step has a socket, has last changed. Prints
+# nothing if this job's own socket isn't to be seen there, or if the times are whole seconds.
+spool_time() {
+    set -- "$_hook_spool"/*_"${SLURM_JOB_ID-}".*
+    [ -S "$1" ] && set -- "$(stat -c %y "$_hook_spool" 2>/dev/null)" || return 0
+    case $1 in *.000000000*) ;; *) echo "$1" ;; esac
 }
 
 # Keeps a node whose command has died of a preemption's warning until the next signal. For its

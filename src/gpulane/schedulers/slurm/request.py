@@ -215,7 +215,7 @@ def batch_script(job: Job, options: Options, place: Place, unit: str) -> str:
     if job.as_written and job.as_written.script:
         lines += further_directives(job.as_written.script)
     start = (
-        f"export GPULANE_UNIT={unit}",
+        f'export GPULANE_UNIT={unit} GPULANE_BATCH_SCRIPT="$0"',  # it lies in slurmd's spool folder
         f"exec /bin/sh {quote(place.folder)}/{place.run.launcher_name}",
     )
     return "\n".join(["#!/bin/sh", *lines, *start, ""])
