@@ -46,3 +46,12 @@ def chromium_page(bed, folder):
         page.on("dialog", lambda dialog: dialog.accept())
         yield page
     assert not faults
+
+
+def click(page, role, name):
+    page.get_by_role(role, name=name, exact=True).first.click()
+
+
+def fill(page, **fields):
+    for label, text in fields.items():
+        page.get_by_label(label, exact=True).fill(text)

@@ -3,7 +3,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.chromium import chromium_page
+from tests.web.chromium import chromium_page, click, fill
 from tests.web.visitor import open_console
 
 pytestmark = pytest.mark.testbed
@@ -13,15 +13,6 @@ pytestmark = pytest.mark.testbed
 def page(user, tmp_path):
     with chromium_page(user.bed, tmp_path) as page:
         yield page
-
-
-def click(page, role, name):
-    page.get_by_role(role, name=name, exact=True).first.click()
-
-
-def fill(page, **fields):
-    for label, text in fields.items():
-        page.get_by_label(label, exact=True).fill(text)
 
 
 def tab_to(page, target):

@@ -10,9 +10,10 @@ from contextlib import suppress
 from msgspec.structs import replace
 
 from gpulane.client.changed_inputs import changed_inputs
-from gpulane.client.context import Context
+from gpulane.client.context import Context, info_of
 from gpulane.client.describing import describe, fitted
 from gpulane.client.origin import Origin, plain
+from gpulane.client.reports import TargetInfo
 from gpulane.config.text import Text, read_text
 from gpulane.config.value import Value
 from gpulane.errors import BadInput, Refused
@@ -66,17 +67,47 @@ def for_rerun(
 
     A native file is read as it is today, since it is the job's script too.
     """
-    run, origin = context.store.run(stored), Origin.saved_in(context.store.folder(stored))
+    run, origin = beginnings(context, stored)
+    if origin and origin.file:
+        _require_folder(stored, origin)
+        file, own = native_file(context, origin)
+        return _read(file, _joined(own, _values(keys)), target), False
+    given = given_job(context, stored, origin)
+    if not run.has_remote_workdir and not os.path.isdir(run.job.workdir) and "workdir" not in keys:
+        problem = f"the folder of job {stored.id}, {run.job.workdir}, is gone"
+        raise BadInput(problem, fix="Name another with --workdir.")
+    return describe(given, keys), origin is None
+
+
+def beginnings(context: Context, stored: StoredJob) -> tuple[Run, Origin | None]:
+    """The job's run and its origin, which one of 0.1.0 lacks. Refuses a shell."""
+    run = context.store.run(stored)
     if run.interactive:
         raise Refused(f"job {stored.id} was a shell", fix="Start another with 'gpulane shell'.")
-    if origin and (file := origin.file):
-        _require_folder(stored, origin)
-        if today := _changed_file(origin):
-            context.notify(f"{file.origin} has changed, and is taken as it is now")
-        own = dict(origin.keys)
-        if isinstance(after := own.get("after"), list):
-            own["after"] = [id for id in after if context.store.get(id)] or None
-        return _read(today or file, _joined(own, _values(keys)), target), False
+    return run, Origin.saved_in(context.store.folder(stored))
+
+
+def own_target(context: Context, stored: StoredJob) -> TargetInfo:
+    """The job's target as it is today, with any simulated GPUs that the job had."""
+    info = info_of(context.named(stored.target.name))
+    simulated = {k: v for k, v in stored.target.options.items() if k == "simulate"}
+    return replace(info, options=info.options | simulated)
+
+
+def native_file(context: Context, origin: Origin) -> tuple[Text, dict[str, object]]:
+    """The job's native file as it is today, and the keys that were given beside it."""
+    assert origin.file
+    if today := _changed_file(origin):
+        context.notify(f"{origin.file.origin} has changed, and is taken as it is now")
+    own = dict(origin.keys)
+    if isinstance(after := own.get("after"), list):
+        own["after"] = [id for id in after if context.store.get(id)] or None
+    return today or origin.file, own
+
+
+def given_job(context: Context, stored: StoredJob, origin: Origin | None) -> Description:
+    """A job that no native file made, as it was given, with its folder as seen from here."""
+    run = context.store.run(stored)
     job = origin.job if origin and origin.job else run.job
     workdir = run.job.workdir
     if not run.has_remote_workdir and os.path.isdir(workdir):
@@ -88,11 +119,7 @@ def for_rerun(
         workdir=job.workdir if origin and job.workdir.startswith(("/", "~")) else workdir,
         after=tuple(filter(context.store.get, job.after)),
     )
-    if not run.has_remote_workdir and not os.path.isdir(run.job.workdir) and "workdir" not in keys:
-        problem = f"the folder of job {stored.id}, {run.job.workdir}, is gone"
-        raise BadInput(problem, fix="Name another with --workdir.")
-    given = Description(job=job, places=origin.places if origin else {})
-    return describe(given, keys), origin is None
+    return Description(job=job, places=origin.places if origin else {})
 
 
 def change_warnings(
@@ -124,7 +151,7 @@ def _listed(names: Sequence[str]) -> str:
 def _changed_file(origin: Origin) -> Text | None:
     """The job's native file as it is today, if it is still there and has changed."""
     path = os.fsdecode(os.path.join(origin.folder, origin.path))
-    if origin.text and origin.path != b"-" and os.path.isfile(path):
+    if origin.text and not origin.text.is_pasted and origin.path != b"-" and os.path.isfile(path):
         with suppress(BadInput):
             if (today := read_text(path)).content != origin.text.content:
                 return replace(today, origin=os.fsdecode(origin.path))

@@ -50,6 +50,7 @@ from gpulane.store.stored import StoredJob, TargetEntry
 from gpulane.targets.contract import AnyTarget, SiteAdvice
 
 if TYPE_CHECKING:
+    from gpulane.client.editable import Editable
     from gpulane.client.forwarding import Forwarding
     from gpulane.client.results.rows import TaskResult
     from gpulane.client.usage.gathering import Moment
@@ -197,6 +198,13 @@ class Client:
             stored = _known(context, job)
             return submissions.dry_run(submissions.prepare_rerun(context, stored, on, keys, force))
 
+    def editable(self, job: JobId) -> Editable:
+        """The file, keys and target with which `submit` makes the job anew, as `rerun` does."""
+        from gpulane.client.editable import editable
+
+        with self._resources.context() as context:
+            return editable(context, _known(context, job))
+
     # Looking at jobs. Without `refresh`, a job is taken as last known.
 
     def status(self, job: JobId, *, tasks: bool | int = True, refresh: bool = True) -> JobStatus:
@@ -318,6 +326,13 @@ class Client:
 
         with self._resources.context() as context:
             return as_submitted(context, _known(context, job))
+
+    def script(self, job: JobId) -> str | None:
+        """The text of the job's native file, without what gpulane put around it. Else None."""
+        from gpulane.client.submitted import own_script
+
+        with self._resources.context() as context:
+            return own_script(context, _known(context, job))
 
     def diff(self, job: JobId, *, round: int = 1) -> bytes:
         """The uncommitted changes that the job came from, for `git apply`. A retry is round 2."""

@@ -21,6 +21,7 @@ from gpulane.store.stored import StoredJob
 
 _IDLE_PERCENT = 5
 _IDLE_AFTER_S = 2
+_PARAMS_SHOWN = 12
 
 
 class JobStatus(Struct, frozen=True, kw_only=True):
@@ -160,6 +161,7 @@ class Shown(Struct, frozen=True, kw_only=True):
     warnings: tuple[str, ...]
     job: ShownJob
     text: str  # the whole job, as a gpulane job file; or a submitted native file's own text
+    params: tuple[dict[str, str], ...] = ()  # of its first tasks, if they have any
     # The rest is for a job that was submitted.
     id: str | None = None
     target: str | None = None
@@ -202,6 +204,9 @@ def shown(described: Description) -> Shown:
         warnings=described.warnings,
         job=ShownJob(**fields),
         text=job_file_text(job),
+        params=tuple(
+            map(job.params, range(min(job.tasks, _PARAMS_SHOWN) if job.has_params else 0))
+        ),
     )
 
 

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 
 from gpulane.client.chains import Chain, chain_of, unfinished_dependencies
 from gpulane.client.checkout import Recorder
-from gpulane.client.context import Context, On, info_of
+from gpulane.client.context import Context, On
 from gpulane.client.describing import anchored, fitted, passed_variables
 from gpulane.client.monitor import Monitor, request_cancel
 from gpulane.client.origin import Origin
@@ -163,12 +163,10 @@ def prepare_rerun(
     context: Context, stored: StoredJob, on: On, keys: Mapping[str, object], force: bool
 ) -> Prepared:
     """As `prepare`, for a stored job. Without `on` it keeps its target, and any simulated GPUs."""
-    from gpulane.client.again import for_rerun
+    from gpulane.client.again import for_rerun, own_target
 
     if on is None:
-        info = info_of(context.named(stored.target.name))
-        simulated = {k: v for k, v in stored.target.options.items() if k == "simulate"}
-        on = replace(info, options=info.options | simulated)
+        on = own_target(context, stored)
     target = context.target(context.named(on).entry)
     described, has_defaults = for_rerun(context, stored, target, keys)
     return prepare(context, described, on, force=force, takes_defaults=not has_defaults)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shlex
 from contextlib import suppress
 
 from msgspec.structs import replace
@@ -53,6 +54,15 @@ def followed(context: Context, stored: StoredJob) -> list[str]:
         given = origin.job.after if origin.job else origin.keys.get("after")
         ids.update(given if isinstance(given, list | tuple) else ())
     return sorted(ids, key=int)
+
+
+def own_script(context: Context, stored: StoredJob) -> str | None:
+    """The native file that the job runs, or the command that was given in its place."""
+    origin = Origin.first_in(context.store.folder(stored))
+    if not (origin and origin.text):
+        return None
+    command = origin.keys.get("command", origin.text.content)
+    return shlex.join(command) if isinstance(command, list) else str(command)
 
 
 def diff_of(context: Context, stored: StoredJob, round: int) -> bytes:

@@ -22,6 +22,7 @@ class Text(Struct, frozen=True, kw_only=True):
     encoding: str = "utf-8"
     had_bom: bool = False
     had_crlf: bool = False
+    is_pasted: bool = False  # so a file that is named `origin` has no say on it
 
     def as_saved(self) -> bytes:
         """The content as bytes, with the file's own newlines and, if it can, encoding."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 import sys
+from collections.abc import Container, Mapping
 from typing import Any
 
 import yaml
@@ -14,6 +15,20 @@ from gpulane.job.sweep_values import is_range
 from gpulane.job.units import size_text, time_text
 
 _LONGEST_INLINE_LIST = 80  # characters
+# What a job has unless it says otherwise. Saying so all the same overrides a target's default.
+_USUAL: dict[str, Any] = {
+    "gpus.count": "1",
+    "gpus.share": "false",
+    "signal": "TERM",
+    "grace": "0s",
+    "pack": 1,
+    "nodes": 1,
+    "retries": 0,
+    "resume": 0,
+    "gpus.model": (),
+    **dict.fromkeys(("inputs", "data", "outputs", "discard", "mounts", "pass_env"), ()),
+    **dict.fromkeys(("ports", "after", "hosts"), ()),
+}
 
 
 def entries(job: Job) -> dict[str, Any]:
@@ -57,15 +72,26 @@ def entries(job: Job) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value}
 
 
+def given_entries(job: Job, given: Container[str]) -> dict[str, Any]:
+    """As `entries`, but a key at its usual value is there just if it was `given`."""
+    own = {key: value for key, value in entries(job).items() if value != _USUAL.get(key)}
+    return own | {key: value for key, value in _USUAL.items() if key in given and key not in own}
+
+
 def job_file_text(job: Job) -> str:
     """The job as YAML that reads back as the same job."""
+    return keys_text(entries(job))
+
+
+def keys_text(keys: Mapping[str, object]) -> str:
+    """These keys as YAML."""
     document: dict[str, Any] = {}
-    for key, value in entries(job).items():
+    for key, value in keys.items():
         if key.startswith("gpus."):
             document.setdefault("gpus", {})[key.removeprefix("gpus.")] = value
         else:
             document[key] = value
-    if len(document["gpus"]) == 1:
+    if [*document.get("gpus", ())] == ["count"]:
         document["gpus"] = document["gpus"]["count"]
     text: str = yaml.serialize(
         _node(document), Dumper=_Dumper, allow_unicode=True, width=sys.maxsize

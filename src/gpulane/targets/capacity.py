@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
 from gpulane.errors import Refused
-from gpulane.gpu.card import Gpu, Holder, Host
+from gpulane.gpu.card import Gpu, GpuRequest, Holder, Host
 from gpulane.gpu.match import describe_gpus, describe_request, fitting, mismatch
 from gpulane.job.model import Job
 from gpulane.job.units import size_text
@@ -15,6 +15,12 @@ from gpulane.job.units import size_text
 FORCE_ADVICE = "Ask for less, or add --force if the pool grows on demand."
 RESUME_ADVICE = "A task that saves its work can go on in further allocations, with --resume."
 _LISTED_KINDS = 8
+
+
+class OverCapacity(Refused):
+    """No host can run the job. Below its first line, the message lists what the hosts have."""
+
+    by_key: Mapping[str, str] = {}  # what is wrong with each of the job's keys that is to blame
 
 
 def able_hosts(job: Job, hosts: Sequence[Host]) -> list[Host]:
@@ -61,7 +67,62 @@ def shortfall(job: Job, hosts: Sequence[Host]) -> str | None:
 def require_capacity(job: Job, hosts: Sequence[Host], fix: str = FORCE_ADVICE) -> None:
     """Refuse a job that the hosts can never run, beside a list of what they have."""
     if problem := shortfall(job, hosts):
-        raise Refused("\n  ".join([problem, *describe_hosts(hosts)]), fix=fix)
+        error = OverCapacity("\n  ".join([problem, *describe_hosts(hosts)]), fix=fix)
+        error.by_key = _to_blame(job, hosts)
+        raise error
+
+
+def _to_blame(job: Job, hosts: Sequence[Host]) -> dict[str, str]:
+    """The keys that the hosts can't meet even alone, or else the one that tips the balance."""
+    bare = Job(gpus=GpuRequest(count=0), hosts=job.hosts)
+    found = {}
+    if problem := shortfall(bare, hosts):
+        if not (job.hosts and hosts):
+            return {}
+        found["hosts"], bare = problem, replace(bare, hosts=())
+    alone = {
+        "gpus.count": replace(bare, gpus=GpuRequest(count=job.gpus.count)),
+        "cpus": replace(bare, cpus=job.cpus),
+        "memory": replace(bare, memory_mib=job.memory_mib),
+        "nodes": replace(bare, nodes=job.nodes),
+    }
+    found |= {key: problem for key, part in alone.items() if (problem := shortfall(part, hosts))}
+    found |= _unmet_terms(job.gpus, _allowed(bare, hosts))
+    growing = {
+        "gpus.count": replace(bare, gpus=job.gpus),
+        "cpus": replace(bare, gpus=job.gpus, cpus=job.cpus),
+        "memory": replace(job, nodes=1),
+        "nodes": job,
+    }
+    for key, part in growing.items():
+        if not found and (problem := shortfall(part, hosts)):
+            found[key] = problem
+    return found
+
+
+def _unmet_terms(request: GpuRequest, hosts: Sequence[Host]) -> dict[str, str]:
+    """The terms of the request that not one card meets."""
+    from gpulane.gpu.catalogue import identify
+
+    cards = [(gpu, host) for host in hosts for gpu in host.gpus]
+    cards.sort(key=lambda card: card[0].memory_mib or 0, reverse=True)
+    if not (cards and request.count):
+        return {}
+    terms = {
+        "gpus.memory": ("memory_mib", "memory_is_nominal"),
+        "gpus.capability": ("min_capability", "max_capability"),
+        "gpus.cuda": ("cuda",),
+    }
+    found = {}
+    for key, fields in terms.items():
+        alone = GpuRequest(**{field: getattr(request, field) for field in fields})
+        if all(reasons := [mismatch(alone, gpu, host) for gpu, host in cards]):
+            found[key] = f"not even the {cards[0][0].name} will do: {reasons[0]}"
+    # A card of unknown name may be any model.
+    by_model = GpuRequest(models=request.models)
+    if all(identify(gpu.name) and mismatch(by_model, gpu, host) for gpu, host in cards):
+        found["gpus.model"] = f"no host has a card of the model {' or '.join(request.models)}"
+    return found
 
 
 def describe_hosts(hosts: Sequence[Host]) -> list[str]:

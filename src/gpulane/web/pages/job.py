@@ -62,6 +62,7 @@ def show(visit: Visit) -> Response:
         "job.html",
         job=job,
         spec=spec,
+        script=client.script(job.id),
         polled=polled,
         why=why and why.answer(),
         followed=client.followed(job.id),

@@ -91,13 +91,19 @@ async function bringBack(form) {
     for (const field of chosen) fill(field, earlier.values[field.name]);
     if (chosen.length) show("restored", () => startAfresh(form));
   };
-  const [{ type: arrival }] = performance.getEntriesByType("navigation");
   const typedMeanwhile = fields.filter(isEdited);
   if (unsent.form === answered) unsent.values = { ...earlier.values, ...unsent.values };
-  else if (!isFilled(form) || arrival !== "navigate") restore(lacking.filter((field) => !isEdited(field)));
+  else if (!isFilled(form) || isReturn()) restore(lacking.filter((field) => !isEdited(field)));
   else if (lacking.length) show("offered", () => restore(lacking));
   typedMeanwhile.forEach(change);
   if (here && earlier !== here && !typedMeanwhile.length) localStorage.removeItem(await slot(unsent.form));
+}
+
+// Whether the user is back at this page, by a reload, the history or one of its tabs.
+function isReturn() {
+  const [{ type }] = performance.getEntriesByType("navigation");
+  const from = document.referrer && new URL(document.referrer);
+  return type !== "navigate" || (from?.pathname === location.pathname && from.search !== location.search);
 }
 
 function fill(field, value) {
