@@ -23,7 +23,8 @@ def told_apart(texts: Iterable[str]) -> dict[str, str]:
     No two get the same label. Control characters are spelt out.
     """
     distinct = set(texts)
-    first_difference = _first_difference(distinct) if len(distinct) > 1 else 0
+    long = [text for text in distinct if len(text) > LONGEST]
+    first_difference = _first_difference(long) if len(long) > 1 else 0
     places = {text: {first_difference} for text in distinct}
     labels = {text: _around(text, places[text]) for text in distinct}
     while groups := _alike(labels):

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import chain
 from math import inf
+from typing import TypeVar
 from urllib.parse import quote, unquote_to_bytes
 
 from msgspec import Struct
@@ -17,16 +18,19 @@ from gpulane.client.reports import JobStatus, TaskFile
 from gpulane.errors import Refused
 from gpulane.job.task import Task
 from gpulane.job.units import bytes_text
+from gpulane.web.console import Console
 from gpulane.web.job_address import job_in, task_in
 from gpulane.web.paging import NumberedPage, numbered_page
 from gpulane.web.previews import IMAGE_BYTES, FilePreview, preview_of, start_of
 from gpulane.web.questions import LatestAnswer, Question
 from gpulane.web.visit import Visit, download, route
 
+T = TypeVar("T")
 PAGE_SIZE = 20
 MOST_LISTED = 5000
 _HERE_FRESH_S = 3
 _CLUSTER_FRESH_S = 30
+_LINE = "files"  # of their own, since a long transfer must not hold up the polls
 
 
 class ListedFile(Struct, frozen=True):
@@ -56,13 +60,20 @@ class FileListing(Struct, frozen=True):
     count: int
 
 
+class FileStart(Struct, frozen=True):
+    """A look at one version of a file."""
+
+    file: TaskFile
+    preview: FilePreview
+
+
 class FilesPanel(Struct, frozen=True):
     """What the job's page shows of a task's files."""
 
     listing: LatestAnswer[FileListing]
     page: NumberedPage[ListedFile]
     opened: ListedFile | None
-    preview: LatestAnswer[FilePreview] | None
+    start: LatestAnswer[FileStart] | None
 
 
 def panel_of(visit: Visit, job: JobStatus, task: Task) -> FilesPanel | None:
@@ -128,23 +139,30 @@ def _listing(visit: Visit, job: JobStatus, task: Task) -> Question[FileListing]:
         with console.notices_to(lambda notice: None):  # that there are none, each time
             return listing_of(console.client, job.id, task.index)
 
-    fresh_s = _HERE_FRESH_S if job.target == "local" else _CLUSTER_FRESH_S
     key = "list", job.id, task.index, task.attempt, task.has_ended
-    # In a line of their own, since a long transfer must not hold up the polls.
-    return console.questions.ask(
-        (job.target, "files"), key, work, inf if task.has_ended else fresh_s
-    )
+    return _ask(console, job, key, work, is_settled=task.has_ended)
 
 
-def _preview(visit: Visit, job: JobStatus, file: TaskFile) -> Question[FilePreview]:
-    """Ask for the file's start, once for each version that a listing has shown."""
-    client = visit.client
+def _preview(visit: Visit, job: JobStatus, file: TaskFile) -> Question[FileStart]:
+    """Ask for the file's start, and again once a listing has shown another version of it."""
+    console = visit.console
 
-    def work() -> FilePreview:
-        return preview_of(file.path, start_of(client.read_file(job.id, file.path, task=file.task)))
+    def work() -> FileStart:
+        start = start_of(console.client.read_file(job.id, file.path, task=file.task))
+        return FileStart(file, preview_of(file.path, start))
 
-    key = "start", job.id, file.task, file.path, file.size, file.modified
-    return visit.console.questions.ask((job.target, "files"), key, work, inf)
+    key = "start", job.id, file.task, file.path
+    last = console.questions.known((job.target, _LINE), key)
+    return _ask(console, job, key, work, is_settled=last and last.file == file)
+
+
+def _ask(
+    console: Console, job: JobStatus, key: Hashable, work: Callable[[], T], *, is_settled: bool
+) -> Question[T]:
+    """Put a question about files, whose answer lasts for good if it `is_settled`."""
+    rest_s = _HERE_FRESH_S if job.target == "local" else _CLUSTER_FRESH_S
+    fresh_s = inf if is_settled else rest_s
+    return console.questions.ask((job.target, _LINE), key, work, fresh_s, rest_s)
 
 
 def _label(path: str) -> str:

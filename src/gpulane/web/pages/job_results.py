@@ -111,12 +111,12 @@ def _reading(visit: Visit, job: JobStatus) -> Question[ResultsReading]:
         )
 
     line, key = (job.target, "results"), (job.id, file)  # a long reading must not hold up the polls
-    question = console.questions.ask(line, key, read, inf)
-    last = question.latest.value
-    if not last or (job.has_ended and last.job_ended == job.ended):
-        return question
-    fresh_s = _HERE_FRESH_S if job.target == "local" else _CLUSTER_FRESH_S
-    return console.questions.ask(line, key, read, max(fresh_s, _REST * last.took_s))
+    least_s: float = _HERE_FRESH_S if job.target == "local" else _CLUSTER_FRESH_S
+    fresh_s = least_s
+    if last := console.questions.known(line, key):
+        is_final = job.has_ended and last.job_ended == job.ended
+        fresh_s = inf if is_final else max(least_s, _REST * last.took_s)
+    return console.questions.ask(line, key, read, fresh_s, least_s)
 
 
 def _order(visit: Visit, table: ResultsTable) -> tuple[str, bool]:
