@@ -136,7 +136,7 @@ def test_the_check_is_installed_without_a_drain_and_taken_away(model, more, own)
 
 def test_a_trial_reaches_the_other_nodes_later_and_its_revert_keeps_their_hook(model):
     site = model(NHC, ["n1"])
-    site.apply(content(), hosts=["n1"])
+    site.apply(content(), hosts=["n1"], allow=["unchecked"])
     assert site.restarts() == "head n1" and PATH not in site.files
     site.apply(content())
     assert site.restarts() == "head n1 n2" and PATH in site.files
@@ -147,7 +147,9 @@ def test_a_trial_reaches_the_other_nodes_later_and_its_revert_keeps_their_hook(m
 
 def test_the_hook_stays_for_a_node_outside_the_file_that_runs_the_sites_check_through_it(model):
     site = model(NHC)
-    assert "must be beside it: cpu1" in str(site.apply(content()).warnings)
+    with pytest.raises(Refused, match="nhc stops running on cpu1"):
+        site.apply(content(), allow=ALL)
+    site.apply(content(), allow=["unchecked"])
     site.restart("cpu1", "slurmd")
     assert "slurmd on cpu1 runs the site's" in str(site.revert().warnings)
     assert set(site.files) == {MAIN, GRES, HOOK} and site.files[MAIN] == NODES + NHC

@@ -97,6 +97,9 @@ def test_a_broken_card_is_drained_beside_running_jobs_and_the_sites_own_hooks(ad
     own = "HealthCheckProgram=/usr/local/sbin/nhc\nHealthCheckInterval=2\n"
     admin.site(f"{own}Epilog=/usr/local/sbin/epilog.sh\n", health={"prometheus": METRICS})
     start = admin.state()
+    refusal = admin.cluster("apply", "--hosts", "gpu2", code=2).stderr
+    assert "nhc stops running on gpu1" in refusal and "--allow unchecked" in refusal
+    assert admin.state() == start
     jobs = [admin.start_job("gpu1", "gpu:1"), admin.start_job("gpu2", "gpu:1")]
     assert admin.drained_by("apply") == []
     admin.cluster("plan", "--exit-code")

@@ -14,7 +14,7 @@ from gpulane.errors import GpulaneError
 
 # What must be named in --allow: someone gains access, a name that is in use stops working, or
 # workloads are locked out.
-Consent = Literal["access", "names", "lockout"]
+Consent = Literal["access", "names", "lockout", "unchecked"]
 CONSENTS: tuple[Consent, ...] = get_args(Consent)
 POLLING = Backoff(0.1, 30)  # how often to ask a scheduler or a host whether it is ready
 

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="KIND",
-        help="Consent to a kind of consequence: access, names or lockout",
+        help="Consent to a kind of consequence: access, names, lockout or unchecked",
     )
     revert.add_argument("--last", action="store_true", help="Undo only the last apply")
     for own in (plan, apply, revert, history):

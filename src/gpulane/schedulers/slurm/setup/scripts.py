@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Iterator
 from datetime import datetime
 from shlex import quote
 
-from gpulane.cluster.changes import Change, Rolling, Setting, Stage
+from gpulane.cluster.changes import Change, Consequence, Rolling, Setting, Stage
 from gpulane.cluster.health import script
 from gpulane.cluster.hosts import compress, short_name
 from gpulane.cluster.machine import HostFile, Machine
@@ -171,25 +171,31 @@ class SlurmScripts:
                 yield change
 
     def _require_reach(self) -> None:
-        """Raise Refused if nodes that don't get the hook would be served the line that names it."""
+        """Ask for consent if nodes that don't get the hook may get the line that names it.
+
+        Raises Refused where they surely would.
+        """
         setup, before = self._setup, self._files.central
-        if not hooks.site_program(before) or hooks.is_hooked(before):
+        program = hooks.site_program(before)
+        if not program or hooks.is_hooked(before):
             return
         reached = {short_name(host) for host in (setup.controller, *setup.nodes, *setup.skipped)}
         names = {name: node.name for name, node in (before.nodes | self._live).items()}
         others = compress(spelt for name, spelt in names.items() if name not in reached)
         if others and before.is_configless:
             raise Refused(
-                f"{others} would stop running {hooks.site_program(before)}, as this configless "
-                f"site serves them a slurm.conf that names {self._path}",
+                f"{others} would stop running {program}, as this configless site serves "
+                f"them a slurm.conf that names {self._path}",
                 where=setup.cluster.places["health"],
                 fix="Apply to all nodes. A group with only 'hosts' gets that file and no check.",
             )
         if lacking := ",".join(filter(None, [others, compress(setup.skipped)])):
-            setup.warnings.append(
-                f"the site's health check runs through {self._path}, so wherever the new "
-                f"slurm.conf goes, that file must be beside it: {lacking}"
+            text = (
+                f"{program} stops running on {lacking} once slurmd reads the new slurm.conf there, "
+                f"unless {self._path} goes with it. Apply copies both to each host that it "
+                "reaches, also in a group with only 'hosts'."
             )
+            setup.consequences.append(Consequence(kind="unchecked", text=text, needs_consent=True))
 
     def _hooked_since(self) -> int:
         """When an apply first gave the controller's files the hook. 0 if none has."""
