@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec import Struct
 
 from gpulane.checks.probe.record import Record, find_records
-from gpulane.checks.probe.run import Options, script
+from gpulane.checks.probe.run import Options, in_turns, script
 from gpulane.cluster.changes import StepFailed
 from gpulane.cluster.hosts import compress
 from gpulane.cluster.model import Group
@@ -123,9 +123,7 @@ def require_all(devices: Sequence[NodeDevice], group: Group, excused: int) -> No
 
 def compute(run: Run, uuids: Sequence[str], options: Options) -> list[Record]:
     """Run the probe on these cards and slices. Raises StepFailed unless each computes."""
-    cards = [uuid for uuid in uuids if uuid.startswith("GPU")]
-    # A process sees one slice at most.
-    turns = [turn for turn in (cards, *([u] for u in uuids if u not in cards)) if turn]
+    turns = in_turns(uuids)
     if not turns:
         return []
     calls = "".join(f"(export CUDA_VISIBLE_DEVICES={','.join(turn)}; probe)\n" for turn in turns)

@@ -9,7 +9,7 @@ from contextlib import ExitStack, suppress
 from msgspec.structs import replace
 
 from gpulane.checks.computed import computation, deep_checks
-from gpulane.checks.probe.run import Options, run_probe
+from gpulane.checks.probe.run import Options, in_turns, run_probe
 from gpulane.diagnosis.findings import skipped
 from gpulane.diagnosis.report import Check
 from gpulane.gpu.card import Gpu
@@ -20,12 +20,8 @@ def deep_tests(options: Options, gpus: list[Gpu], sound: list[Gpu]) -> Iterator[
     """A check for each test on each GPU. Only the `sound` ones are tested."""
     with ExitStack() as claims:
         held = [gpu for gpu in sound if _claim(claims, str(gpu.uuid))]
-        # Cards are tested together. A process sees one slice at most.
-        cards = [gpu for gpu in held if not gpu.parent]
-        records = [
-            run_probe(options, {"CUDA_VISIBLE_DEVICES": ",".join(str(gpu.uuid) for gpu in group)})
-            for group in filter(None, [cards, *([gpu] for gpu in held if gpu.parent)])
-        ]
+        turns = in_turns([str(gpu.uuid) for gpu in held])
+        records = [run_probe(options, {"CUDA_VISIBLE_DEVICES": ",".join(turn)}) for turn in turns]
     slices = [gpu for gpu in held if gpu.parent]
     # Before driver 470, CUDA gives a slice its card's UUID.
     for place, gpu in enumerate(slices, start=len(records) - len(slices)):

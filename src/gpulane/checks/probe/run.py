@@ -6,7 +6,7 @@ import os
 import shlex
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from msgspec import Struct
@@ -104,6 +104,16 @@ def _checked_tests(deep: Deep) -> set[str]:
             fix = f"Name some of {','.join(DEEP_TESTS)}, or none for all."
             raise BadInput(f"there is no deep test '{name}'", where="--deep", fix=fix)
     return set(DEEP_TESTS if "all" in names else names)
+
+
+def in_turns(uuids: Sequence[str]) -> list[list[str]]:
+    """What each run of the probe is shown: all cards together, and then each slice alone.
+
+    A process sees one slice at most.
+    """
+    cards = [uuid for uuid in uuids if not uuid.startswith("MIG")]
+    turns = [cards, *([uuid] for uuid in uuids if uuid not in cards)]
+    return [turn for turn in turns if turn]
 
 
 def script(options: Options) -> str:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, cast
 from msgspec import Struct
 from msgspec.structs import replace
 
+from gpulane.cluster.hosts import short_name
 from gpulane.errors import Refused, Unreachable, did_you_mean
 from gpulane.gpu.card import Gpu, Holder, Host
 from gpulane.gpu.catalogue import from_label, identify
@@ -207,7 +208,7 @@ def _instance(
         holders = held[name if counter.get("type", "").startswith("q") else host]
     state = queue.findtext("state") or ""
     troubles = [f"{name} {said}" for key, said in _TROUBLES.items() if key in state][:1]
-    own = closing.get(host.partition(".")[0].lower(), []) + marks.parse(values.get(marks.DRAIN, ""))
+    own = closing.get(short_name(host), []) + marks.parse(values.get(marks.DRAIN, ""))
     found = [Drain(by=cast(Drainer, by), gpu=gpu, reason=reason) for by, gpu, reason in own]
     found += [Drain(by="other", reason=text, is_down="u" in state) for text in troubles]
     if reasons := "; ".join(dict.fromkeys(reason for _, _, reason in own)):

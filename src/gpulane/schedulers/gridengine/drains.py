@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 
+from gpulane.cluster.hosts import short_name
 from gpulane.schedulers.gridengine import marks
 
 QUOTAS = "qconf -srqs 2>/dev/null || :"  # it fails if there are none
@@ -30,5 +31,5 @@ def parse_quotas(output: str) -> dict[str, list[marks.Mark]]:
             reason = f"the quota set {name} allows it no slots"
             drains = [("other", None, reason if said == "NONE" else f"{reason}: {said}")]
         for host in rule[1].split(","):
-            found.setdefault(host.partition(".")[0].lower(), []).extend(drains)
+            found.setdefault(short_name(host), []).extend(drains)
     return found

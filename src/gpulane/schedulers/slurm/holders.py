@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from gpulane.gpu.card import Holder
+from gpulane.schedulers.slurm.gres import used_items
 from gpulane.schedulers.slurm.hostlist import expanded
-from gpulane.targets.batch.handle import array_indices
 
 # Cut down where it runs, since a large site has very many jobs without a GPU.
 QUERY = """\
@@ -24,7 +24,6 @@ _JOB = re.compile(
     r"(?P<nodes>(?:\n +Nodes=.*)+)",
     re.MULTILINE,
 )
-_GRES = re.compile(r"(?:^|,)(gpu|shard|mps)\b((?::\(null\)|:[^:,(]*)*)(?:\(([^)]*)\))?")
 _HOLDING_STATES = ("RUNNING", "SUSPENDED", "STOPPED", "CONFIGURING", "COMPLETING", "SIGNALING")
 
 
@@ -59,7 +58,7 @@ def by_node(output: str) -> dict[str, list[JobOnNode]]:
 def on_cards(types: Sequence[str], used: str, jobs: Sequence[JobOnNode]) -> list[CardUse]:
     """The use of a node's cards, whose GRES types are these, from its GresUsed and its jobs."""
     cards = [CardUse() for _ in types]
-    taken = list(_items(used))
+    taken = list(used_items(used))
     if len(set(types)) == 1 and any(indices for _, _, indices in taken):
         cards = [CardUse(index) for index in range(len(types))]
 
@@ -88,24 +87,8 @@ def on_cards(types: Sequence[str], used: str, jobs: Sequence[JobOnNode]) -> list
     numbered = {card.index: card for card in cards if card.is_taken and card.index is not None}
     unnumbered = (card for card in cards if card.is_taken and card.index is None)
     for job in jobs:
-        for _, count, indices in _items(job.gres):
+        for _, count, indices in used_items(job.gres):
             own = [numbered.get(index) for index in indices]
             for card in filter(None, own or [next(unnumbered, None) for _ in range(count)]):
                 card.holders.append(job.holder)
     return cards
-
-
-def _items(gres: str) -> Iterator[tuple[str, int, list[int]]]:
-    """The type, the number of whole cards and the indices of the cards in each item of GRES.
-
-    Items look like `gpu:a100:2(IDX:0,3)`, `gpu:2` and `shard:3(0/4,3/4)`.
-    """
-    for name, words, detail in _GRES.findall(gres):
-        parts = [word for word in words.split(":") if word not in ("", "(null)", "no_consume")]
-        count = int(parts.pop()) if parts and parts[-1].isdecimal() else 0
-        if detail.startswith("IDX:"):
-            indices = array_indices(detail.removeprefix("IDX:")) or []
-        else:
-            amounts = re.findall(r"(\d+)/\d+", detail)
-            indices = [index for index, amount in enumerate(amounts) if int(amount)]
-        yield "".join(parts[:1]), count if name == "gpu" else 0, indices

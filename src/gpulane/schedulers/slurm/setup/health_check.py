@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from gpulane.cluster.health import on_node, state
+from gpulane.schedulers.slurm.gres import used_items
 from gpulane.schedulers.slurm.hostlist import expanded
 from gpulane.schedulers.slurm.setup.reasons import Mark, NodeReason, reason_in
 
@@ -17,7 +18,6 @@ if TYPE_CHECKING:
 
 AFTER_JOB = "after-job"  # the argument that the epilog gives
 _SERVED = "/run/slurm/conf/slurm.conf"  # where a configless slurmd has the controller's files
-_DETAIL = re.compile(r"(?:^|,)(?:gpu|shard|mps)\b(?::\(null\))?[^,(]*\(([^)]*)\)")
 _COUNT = re.compile(r"(?:^|,)gpu(?::[^,(]*)?:(\d+)(?=[(,]|$)")
 _SLICE = re.compile(r"\dg\.\d+gb")
 
@@ -51,7 +51,8 @@ class SlurmOnNode(on_node.SchedulerOnNode):
         # Older releases show a shared card as free once one of its jobs has ended.
         if re.search(r"(shard|mps)[^,]*\(IDX:", used[0]):
             used += self._gres_of_jobs()
-        return self._files({index for gres in used for index in used_indices(gres)})
+        items = used_items(",".join(used))
+        return self._files({index for _, _, indices in items for index in indices})
 
     def freed_gpus(self) -> "set[str]":
         """The cards of the job that has just ended, as far as no other job has them."""
@@ -163,16 +164,6 @@ class SlurmOnNode(on_node.SchedulerOnNode):
         argv = [word.encode("utf-8", "surrogateescape") for word in words]
         output = subprocess.check_output(argv, env=self._environment, timeout=5)
         return output.decode("utf-8", "surrogateescape")
-
-
-def used_indices(gres: str) -> "Iterator[int]":
-    """The GPUs in use, in GRES such as `gpu:t4:2(IDX:0,2),shard:t4:1(0/4,1/4,0/4)`."""
-    for detail in _DETAIL.findall(gres):
-        if re.fullmatch(r"IDX:[\d,-]+", detail):
-            yield from map(int, expanded(f"[{detail[4:]}]"))
-        elif not detail.startswith("IDX:"):
-            shares = detail.split(",")
-            yield from (at for at, share in enumerate(shares) if re.match(r"[1-9]", share))
 
 
 def scheduler(settings: "dict[str, Any]") -> SlurmOnNode:
