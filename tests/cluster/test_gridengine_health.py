@@ -1,5 +1,6 @@
 """Drains, the health check and MIG on a real Grid Engine, whose GPUs worked before gpulane came."""
 
+import re
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -14,7 +15,7 @@ from tests.cluster.test_gridengine_sites import STATE, GridAdmin
 from tests.harness import until
 
 pytestmark = pytest.mark.testbed
-EVERYTHING = f"""{STATE}; qconf -sh -ss; ls /usr/local/libexec
+EVERYTHING = f"""{STATE}; qconf -sh -ss; qconf -sprjl 2>&1 || :; ls /usr/local/libexec
 for host in global $(qconf -sconfl); do qconf -sconf $host; done"""
 FILE = """scheduler: gridengine
 access: {controller: submit, user: root}
@@ -86,6 +87,11 @@ class Keeper(GridAdmin):
                 lambda: not self.bed.run(["ls", "/run/gpu.prom"], host=host).returncode, "a check"
             )
 
+    def reserve(self):
+        """The id of a new advance reservation on gpu2, or nothing if it is refused."""
+        asking = "qrsub -u researcher -d 600 -l gpu=0,cuda,h=gpu2 2>&1 || :"
+        return "".join(re.findall(r"reservation (\d+) has been granted", self.root(asking)))
+
     def record(self, host):
         return self.bed.run(["cat", f"{RUN}/spool/gpulane-drain"], host=host).stdout
 
@@ -93,6 +99,7 @@ class Keeper(GridAdmin):
 @pytest.fixture(scope="module")
 def pool():
     with testbed.start("gridengine") as bed:
+        bed.admin("qconf -au researcher arusers")
         yield bed
 
 
@@ -124,6 +131,22 @@ def test_a_drain_keeps_its_reason_and_spares_an_admins(admin):
     assert admin.drained() == {}
 
 
+def test_a_drain_holds_for_advance_reservations(admin):
+    start, reservation = admin.root(EVERYTHING), admin.reserve()
+    job = admin.job("reserved", f"-h -ar {reservation} -l gpu=0,cuda")
+    admin.node("drain", "gpu2", "--reason", "a new fan")
+    admin.sh(f"qrls {job}")
+    admin.job("other", "-l gpu=1,cuda")
+    assert admin.cards("other") == "[gpu1 0]\n"  # so the scheduler has seen both
+    assert admin.sh("qstat -s p").count("reserved") == 1 and not admin.reserve()
+    admin.root("qconf -drqs gpulane_command_gpu2")
+    assert "the project gpulane_command_gpu2" in admin.drained()["gpu2"]
+    admin.node("return", "gpu2")
+    assert "unharmed" in admin.end("reserved") and admin.root(EVERYTHING) == start
+    admin.end("other")
+    admin.root(f"qrdel {reservation}")
+
+
 def test_a_broken_card_goes_out_of_service_and_comes_back_after_the_repair(admin):
     own = "/usr/local/bin/own-sensor 'root@/usr/local/bin/own-epilog a,b $job_name'"
     admin.root(f"{SITE_HOOKS}configure {own}")
@@ -137,7 +160,7 @@ def test_a_broken_card_goes_out_of_service_and_comes_back_after_the_repair(admin
     admin.await_checks("gpu2", 1)
     assert admin.drained() == {}
 
-    admin.root("qconf -au researcher arusers; qrsub -u researcher -d 600 -l gpu=0,cuda,h=gpu2")
+    reservation = admin.reserve()
     admin.fault("gpu2", "dead-gpu")
     admin.await_checks("gpu2", 2)
     assert "gpulane health GPU-" in admin.record("gpu2")
@@ -146,17 +169,19 @@ def test_a_broken_card_goes_out_of_service_and_comes_back_after_the_repair(admin
     assert [gpu["uuid"] for gpu in admin.nodes()["gpu2"]["gpus"]][1] in admin.record("gpu2")
     admin.job("later", "-l gpu=1,cuda,h=gpu2")
     admin.job("again", "-l gpu=1,cuda")
-    admin.job("reserved", "-ar 1 -l gpu=0,cuda")
+    # No quota stops a reservation's jobs, so they meet the prolog as any do before a load report.
+    reserved = f"-ar {reservation} -l gpu=0,cuda"
+    said = admin.sh(f"qrsh {reserved} hostname 2>&1; echo $?")
+    assert said.startswith("gpulane: the GPU health check has drained") and said.endswith("\n1\n")
+    assert admin.sh(f"qlogin {reserved} 2>&1; echo $?").endswith("\n1\n")
+    admin.job("booked", reserved)
     assert admin.cards("again") == "[gpu1 1]\n"
     admin.write("again.go", "")
     until(lambda: (admin.folder / "again").read_text().count("epilog root a,b again") == 2)
     assert "it stays drained" in admin.node("return", "gpu2", code=1).stderr
     assert admin.end("near") == "[gpu2 0]\nunharmed\nepilog root a,b near\n"
-    # No quota stops a reservation's job. The prolog turns it away once, and not for ever.
-    assert admin.cards("reserved").count("so the job has not started") == 1
-    admin.write("reserved.go", "")
-    until(lambda: "reserved" not in admin.sh("qstat"), "the reservation's job to end")
-    admin.root("qrdel 1")
+    until(lambda: int(admin.sh("cat booked | grep -c drained")) > 1, "its second try")
+    assert "[" not in admin.read("booked")
 
     # The drain outlasts the repair and a restart of the execd.
     admin.fault("gpu2", None)
@@ -168,6 +193,8 @@ def test_a_broken_card_goes_out_of_service_and_comes_back_after_the_repair(admin
     assert "[" not in admin.sh("cat later")  # its first load report may lack the sensor's values
     admin.node("return", "gpu2")
     assert admin.cards("later").endswith("[gpu2 0]\n") and admin.drained() == {}
+    assert admin.cards("booked").endswith("[gpu2 ]\n")
+    admin.root(f"qrdel -f {reservation}")
     site = admin.sh("qconf -se gpu2 | grep -o 'own=[0-9]*'")
     until(lambda: admin.sh("qconf -se gpu2 | grep -o 'own=[0-9]*'") > site, "the site's sensor")
     admin.end("later")
@@ -243,8 +270,14 @@ def test_slices_are_offered_once_the_host_is_idle_and_each_job_gets_its_own(admi
     admin.job("whole", "-l gpu=1,cuda,h=gpu2")
     assert admin.cards("whole") == "[gpu2 0]\n"
     file = admin.write("file.yaml", text.replace("LAYOUT", '"2g.10gb:3"'))
+    reservation = admin.reserve()
     apply = admin.start("cluster", "apply", file, "--yes")
     assert any("gpu2: waiting until it is idle" in line for line in apply.stderr)
+    # A reservation that has begun is served, and no other gets in after it.
+    assert admin.sh(f"qrsh -ar {reservation} -l gpu=0,cuda hostname") == "gpu2\n"
+    admin.root(f"qrdel {reservation}")
+    until(lambda: "gpulane_drain_gpu2" in admin.root("qconf -se gpu2"), "the host to be closed")
+    assert not admin.reserve()
     assert "MIG" not in admin.bed.admin("nvidia-smi -L", host="gpu2")
     assert "apply or revert" in admin.node("return", "gpu2", code=1).stderr
     admin.node("drain", "gpu2", "--reason", "a new fan")

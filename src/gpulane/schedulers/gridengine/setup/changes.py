@@ -21,7 +21,14 @@ from gpulane.config.kinds import Key, section
 from gpulane.errors import Refused, Unreachable
 from gpulane.gpu.card import Host
 from gpulane.job.units import counted
-from gpulane.schedulers.gridengine.setup import draining, objects, rendered, starter, survey
+from gpulane.schedulers.gridengine.setup import (
+    draining,
+    objects,
+    projects,
+    rendered,
+    starter,
+    survey,
+)
 from gpulane.schedulers.gridengine.setup.cell import (
     OF_ONE_HOST,
     READ_CELL,
@@ -211,10 +218,13 @@ class GridEngineSetup(Setup):
         name, spelt = draining.quota_name(host), self._cell.hostname(short_name(host))
         self._object(f"quota {name}").write(draining.quota(name, spelt))
         self._run(draining.outdating_script(spelt))
+        self._has_project[host] = None
         self._tell_check(host, f"mkdir -p -m 755 {node.RUN}; touch {node.IN_ROLLOUT}")
 
     def reopen(self, host: str, intakes: list[str]) -> str | None:
         self._tell_check(host, f"rm -f {node.IN_ROLLOUT}")
+        self._set_project(host, is_wanted=False)
+        del self._has_project[host]
         self._object(f"quota {draining.quota_name(host)}").write(None)
         own = self._states().get(short_name(host), [])
         disabled = [one.name for one in own if "d" in one.letters]
@@ -227,6 +237,8 @@ class GridEngineSetup(Setup):
 
     def busy(self, hosts: Sequence[str]) -> dict[str, str]:
         states, found = self._states(), {}
+        if self._bar_reservations(hosts, states):
+            states = self._states()  # one may have started a job just before
         for host in hosts:
             own = states.get(short_name(host), [])
             if self._is_down(host, own):
@@ -236,6 +248,32 @@ class GridEngineSetup(Setup):
             elif any(one.is_reserved for one in own):
                 found[host] = "an advance reservation holds it"
         return found
+
+    def _bar_reservations(
+        self, hosts: Sequence[str], states: Mapping[str, list[draining.InstanceState]]
+    ) -> bool:
+        """Close those hosts that we have drained to advance reservations. True if any has changed.
+
+        One that has begun keeps its host, which it makes busy, unless work on that has begun too.
+        """
+        changed, unproved = False, self.journal(self.controller).content.unproved
+        for host in self._has_project.keys() & hosts:
+            is_reserved = any(one.is_reserved for one in states.get(short_name(host), []))
+            is_wanted = not is_reserved or host in unproved
+            if is_wanted != self._has_project[host]:
+                self._set_project(host, is_wanted=is_wanted)
+                changed = True
+        return changed
+
+    def _set_project(self, host: str, *, is_wanted: bool) -> None:
+        script = projects.closing_script if is_wanted else projects.opening_script
+        self._run(script(draining.quota_name(host), self._cell.hostname(short_name(host))))
+        self._has_project[host] = is_wanted
+
+    @cached_property
+    def _has_project(self) -> dict[str, bool | None]:
+        """For each host that this run has drained, whether it requires the drain's project."""
+        return {}
 
     def _tell_check(self, host: str, script: str) -> None:
         """Run this on a host that has the health check. One that is down loses /run anyway."""
@@ -473,7 +511,8 @@ class GridEngineSetup(Setup):
         # host's jobs would take a card that nothing has counted.
         barred = set(using) - set(offer.queues) if not gpu or gpu.default else set()
         named = {queue for each in offers.values() for queue in each.queues} - barred
-        wanted = starter.settings_for(gpu, named, rsmap=rsmap, slices=has_slices(self.cluster))
+        slices, is_checked = has_slices(self.cluster), bool(self.cluster.health)
+        wanted = starter.settings_for(gpu, named, rsmap=rsmap, slices=slices, health=is_checked)
         file = HostFile(self.machine(host), after.value(using[0], "starter_method", name), 0o755)
         return file.change(partial(starter.brought_to, wanted, set(using)))
 

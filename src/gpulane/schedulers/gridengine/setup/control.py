@@ -13,14 +13,15 @@ from gpulane.cluster.health import script
 from gpulane.cluster.hosts import short_name
 from gpulane.cluster.node_control import NodeControl, NodeState
 from gpulane.gpu.drain import Drain, Drainer
-from gpulane.schedulers.gridengine import drains, marks
-from gpulane.schedulers.gridengine.setup import draining
+from gpulane.schedulers.gridengine import marks
+from gpulane.schedulers.gridengine.drains import QUOTAS, parse_quotas
+from gpulane.schedulers.gridengine.setup import draining, projects
 from gpulane.schedulers.gridengine.setup.cell import READ_CELL, READ_CONFIGURATIONS, SgeCell
 from gpulane.schedulers.gridengine.setup.offers import offers_of
 from gpulane.schedulers.gridengine.setup.qconf import ONE_LINE, QconfObject
 from gpulane.schedulers.gridengine.setup.section import GridEngineSection
 
-_BOUNDARY = "%% quota sets"
+_BOUNDARY = "%% gpulane: next answer"
 
 
 class GridEngineControl(NodeControl):
@@ -31,15 +32,15 @@ class GridEngineControl(NodeControl):
     """
 
     def states(self, hosts: Sequence[str]) -> dict[str, NodeState]:
-        output = self._run(f"{draining.READ_STATES}\necho '{_BOUNDARY}'\n{drains.QUOTAS}")
-        listing, _, sets = output.partition(f"\n{_BOUNDARY}\n")
-        instances, quotas = draining.parse_states(listing), drains.parse_quotas(sets)
+        listing, sets, names = self._ask(draining.READ_STATES, QUOTAS, projects.NAMES)
+        instances, quotas = draining.parse_states(listing), parse_quotas(sets)
         states = {}
         for host in hosts:
             name = short_name(host)
             own = instances.get(name, [])
             found = [*quotas.get(name, []), *marks.parse(own[0].reported if own else "")]
             held = [Drain(by=cast(Drainer, by), gpu=gpu, reason=text) for by, gpu, text in found]
+            held += _left_projects(host, names, sets).values()
             states[host] = NodeState(drains=(*held, *self._others(name, own)))
         return states
 
@@ -57,12 +58,17 @@ class GridEngineControl(NodeControl):
         name, spelt = _quota_name(host, drain), self._hostname(host)
         text = marks.spelt(drain.by, drain.gpu, drain.reason)
         self._quota(name).write(draining.quota(name, spelt, text))
+        self._run(projects.closing_script(name, spelt))
         self._run(draining.outdating_script(spelt))
 
     def lift(self, host: str, drains: Sequence[Drain]) -> None:
+        for name, drain in _left_projects(host, *self._ask(projects.NAMES, QUOTAS)).items():
+            if drain in drains:
+                self._run(projects.opening_script(name, self._hostname(host)))
         for drain in drains:
-            quota = self._quota(_quota_name(host, drain))
+            quota = self._quota(name := _quota_name(host, drain))
             if f'"{marks.spelt(drain.by, drain.gpu, drain.reason)}"' in (quota.read() or ""):
+                self._run(projects.opening_script(name, self._hostname(host)))
                 quota.write(None)
         if lifted := [drain for drain in self._reported(host) if drain in drains]:
             self._forget(host, lifted)
@@ -116,8 +122,23 @@ class GridEngineControl(NodeControl):
     def _quota(self, name: str) -> QconfObject:
         return QconfObject(self.setup.machine(self.setup.controller), f"quota {name}")
 
+    def _ask(self, *queries: str) -> list[str]:
+        """The output of each of these queries, which run in one script."""
+        return self._run(f"\necho '{_BOUNDARY}'\n".join(queries)).split(f"{_BOUNDARY}\n")
+
     def _run(self, text: str) -> str:
         return self.setup.machine(self.setup.controller).run(f"{ONE_LINE}\n{text}")
+
+
+def _left_projects(host: str, names: str, sets: str) -> dict[str, Drain]:
+    """The projects that still close a host after their quota sets have been deleted by hand."""
+    spelt = re.sub(r"[^\w-]", "_", short_name(host))
+    own = re.compile(rf"gpulane_[a-z]+_{spelt}(_(GPU|MIG)-.*)?")
+    return {
+        name: Drain(by="command", reason=f"it requires the project {name} of an earlier drain")
+        for name in set(names.split()) - set(re.findall(r"(?m)^ *name +(\S+)", sets))
+        if projects.is_ours(name) and own.fullmatch(name)
+    }
 
 
 def _quota_name(host: str, drain: Drain) -> str:

@@ -24,7 +24,7 @@ class InstanceState(Struct, frozen=True):
     name: str  # QUEUE@HOST
     letters: str  # as qstat shows them: u if the host is silent, d if an admin has disabled it
     jobs: tuple[str, ...]
-    is_reserved: bool  # an advance reservation holds slots now, and no quota stops its jobs
+    is_reserved: bool  # an advance reservation holds slots now
     reported: str  # what the health check's load sensor says of the host, if it has one
 
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
-from itertools import count
+from itertools import count, filterfalse
 
 from gpulane.cluster.hosts import short_name
+from gpulane.schedulers.gridengine.setup import projects
 
 Fields = dict[str, str]  # an object's attributes, or the rows of the complex, by name
 _REPORTED = ("load_values", "processors")  # what a host says of itself, and nobody sets
@@ -36,9 +37,12 @@ def spelt(fields: Mapping[str, str]) -> str:
 
 
 def settable(kind: str, fields: Fields) -> str:
-    """An object of this kind as plans and journals have it."""
+    """An object of this kind as plans and journals have it, which is without any drain."""
     if kind == "host":
         fields = {name: value for name, value in fields.items() if name not in _REPORTED}
+        required = words(fields.get("projects", ""))
+        if any(map(projects.is_ours, required)):
+            fields["projects"] = " ".join(filterfalse(projects.is_ours, required)) or "NONE"
     return spelt(dict(sorted(fields.items())) if kind == "complex" else fields)
 
 

@@ -10,7 +10,7 @@ from gpulane.cluster.changes import Change, Setting, Stage, StepFailed
 from gpulane.cluster.machine import Machine, exact_text
 from gpulane.schedulers.gridengine import marks
 from gpulane.schedulers.gridengine.cluster import parse_complex
-from gpulane.schedulers.gridengine.setup import draining, objects
+from gpulane.schedulers.gridengine.setup import draining, objects, projects
 from gpulane.schedulers.gridengine.setup.cell import READ_CONFIGURATIONS, SENSORS
 
 ONE_LINE = "export SGE_SINGLE_LINE=1 LC_ALL=C"
@@ -35,23 +35,26 @@ class QconfObject(Setting):
         self._letters = _LETTERS[self._type]
 
     def read(self) -> str | None:
+        fields = self._fields()
+        return None if fields is None else objects.settable(self._type, fields)
+
+    def _fields(self) -> objects.Fields | None:
         show = join(["qconf", f"-s{self._letters}", *self._own])
         reply = self._machine.attempt(f"{ONE_LINE}; {show}")
         if self._own and (reply.code or not reply.text) and re.search(_MISSING, reply.complaint):
             return None
         if reply.code:
             raise StepFailed(f"{show}: {reply.complaint}", where=self.host)
-        return objects.settable(self._type, objects.parse(exact_text(reply)))
+        return objects.parse(exact_text(reply))
 
     def write(self, value: str | None) -> None:
-        present = self.read()
+        present = self._fields()
         exists = present is not None
-        if (
-            self._type == "complex"
-            and marks.SLOTS in (present or "")
-            and marks.SLOTS not in (value or "")
-        ):
+        has_slots = self._type == "complex" and marks.SLOTS in (present or {})
+        if has_slots and marks.SLOTS not in (value or ""):
             self._await_last_report()
+        if self._type == "host" and present and value:
+            value = _with_drains(value, present)
         if value is None and exists:
             self._machine.run(join(["qconf", f"-d{self._letters}", *self._own]))
         elif value is not None:
@@ -100,6 +103,15 @@ def by_references(changes: Iterable[Change]) -> list[Change]:
         return 2
 
     return sorted(changes, key=rank)
+
+
+def _with_drains(host: str, present: objects.Fields) -> str:
+    """A host's new text, with the projects by which it is drained now."""
+    fields = objects.parse(host)
+    closing = list(filter(projects.is_ours, objects.words(present.get("projects", ""))))
+    if closing:
+        fields["projects"] = " ".join([*objects.words(fields.get("projects", "")), *closing])
+    return objects.spelt(fields)
 
 
 def _must_come_last(table: Change) -> bool:

@@ -73,8 +73,9 @@ def render(cluster: Cluster) -> dict[str, str]:
     }
     if settings.assign != "none":
         names = {name for names in queues.values() for name in names}
+        slices, is_checked = section.has_slices(cluster), bool(cluster.health)
         made["gridengine/gpu-starter"] = starter.script(
-            starter.settings_for(gpu, list(names), rsmap=rsmap, slices=section.has_slices(cluster))
+            starter.settings_for(gpu, names, rsmap=rsmap, slices=slices, health=is_checked)
         )
     if cluster.health:
         made |= _health(cluster, {name for names in queues.values() for name in names})

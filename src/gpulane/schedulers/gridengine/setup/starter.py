@@ -9,12 +9,18 @@ from shlex import quote
 
 from gpulane.cluster.setup import HEADER
 from gpulane.schedulers.gridengine.cluster import Complex
+from gpulane.schedulers.gridengine.setup.health import node
 
 StarterSettings = dict[str, str]
 
 
 def settings_for(
-    gpu: Complex | None, queues: Collection[str], *, rsmap: bool, slices: bool = False
+    gpu: Complex | None,
+    queues: Collection[str],
+    *,
+    rsmap: bool,
+    slices: bool = False,
+    health: bool = False,
 ) -> StarterSettings:
     """What the script must know of the site. Without a consumable, a slot stands for a GPU."""
     return {
@@ -24,6 +30,7 @@ def settings_for(
         "queue": " ".join(sorted(queues)),
         "rsmap": "yes" if rsmap else "no",
         "slices": "yes" if slices else "no",
+        "record": f"{node.SPOOL}/{node.RECORD}" if health else "",
     }
 
 
@@ -37,15 +44,16 @@ def brought_to(settings: StarterSettings, queues: set[str], present: str | None)
     """The script for a host on which it starts the jobs of these queues.
 
     One that any gpulane wrote stays as it is worded, if its settings mean the same for them. One
-    that knows of slices goes on doing so, as another host that shares it may have some.
+    that knows of slices or of the health check goes on doing so, for other hosts that share it.
     """
 
     def meaning(values: StarterSettings) -> dict[str, object]:
         named = queues & set(values.get("queue", "").split())
-        return {"default": "0", "slices": "no", **values, "queue": named}
+        return {"default": "0", "slices": "no", "record": "", **values, "queue": named}
 
     head = (present or "").partition("\n\n")[0]
     found = dict(re.findall(r"(?m)^_(?:gl|gpulane)_(\w+)='?(.*?)'?$", head))
     if found.get("slices") == "yes":
         settings = settings | {"slices": "yes"}
+    settings = settings | {"record": settings["record"] or found.get("record", "")}
     return present if present and meaning(found) == meaning(settings) else script(settings)

@@ -75,6 +75,17 @@ hand_locks_over() {
     for lock in "${held[@]}"; do exec {lock}<&-; done
 }
 
+# The prolog leaves this to the starter, as what a prolog says doesn't reach qrsh. The tasks of a
+# parallel job have no prolog, and go on.
+refuse_qrsh_if_drained() {
+    local PATH=/usr/bin:/bin
+    grep -qs '^gpulane health' "$_gpulane_record" && [ "$(job_config script_file)" = QRSH ] &&
+        [[ $(job_config prolog) = */gpulane-job-hook* ]] || return 0
+    echo "gpulane: the GPU health check has drained $HOSTNAME, so the job has not started." \
+        "Try again later, or now with -l h='!$HOSTNAME'" >&2
+    exit 1
+}
+
 assign_devices() {
     local PATH=/usr/bin:/bin granted=SGE_HGR_${_gpulane_resource//[.-]/_} held=() devices=()
     local wanted slots index
@@ -108,6 +119,7 @@ start_job() {
     esac
 }
 
+[ -z "$_gpulane_record" ] || refuse_qrsh_if_drained
 assign_devices
 export CUDA_DEVICE_ORDER=PCI_BUS_ID CUDA_VISIBLE_DEVICES=${_gpulane_devices// /,}
 export NVIDIA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES:-none}

@@ -30,8 +30,13 @@ def main(settings: "dict[str, Any]", arguments: "list[str]") -> int:
     command, *rest = arguments or ["check"]
     if command == "watch":
         _watch(settings)
-    elif command == "await":
-        _await_check(int(rest[0]), rest[1])
+    elif command == "await-check":
+        _limit_hook(int(rest[0]), rest[1])
+        _await_check()
+    elif command == "await-return":
+        _limit_hook(int(rest[0]), rest[1])
+        while _is_drained(f"{node.SPOOL}/{node.RECORD}"):
+            time.sleep(1)
     elif command == "lift":
         with node.editing_record() as drains:
             drains[:] = [drain for drain in drains if drain not in rest]
@@ -99,15 +104,19 @@ def _start_check(
     return child
 
 
-def _await_check(began: int, job_folder: str) -> None:
-    """In a job hook, wait until the check has run and the qmaster has heard of any drain."""
+def _limit_hook(began: int, job_folder: str) -> None:
+    """Have this process end before Grid Engine would kill the job hook that waits for it."""
     limit = node.job_config(job_folder).get("script_timeout", "")
     left_s = began + 0.8 * (int(limit) if limit.isdigit() else _EPILOG_S) - time.time()
     if left_s < 1:
-        return
+        sys.exit()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     signal.alarm(int(left_s))
+
+
+def _await_check() -> None:
+    """Wait until the check has run and the qmaster has heard of any drain."""
     for _ in range(10):  # the execd may be restarting the load sensor
         with socket.socket(socket.AF_UNIX) as watcher, suppress(OSError):
             watcher.connect(_SOCKET)
