@@ -1,5 +1,8 @@
+import json
+import os
 import re
 import socket
+import time
 from pathlib import Path
 
 import httpx2
@@ -8,7 +11,8 @@ import pytest
 import gpulane.web
 from gpulane.web.app import PAGES
 from gpulane.web.guard import BODY_BYTES
-from tests.web.visitor import Visitor, open_console
+from gpulane.web.unsent import KEPT_S
+from tests.web.visitor import Page, Visitor, open_console
 
 ROUTES = [
     (method, re.sub(r"\{\w+\}", "1", route.path))
@@ -133,3 +137,41 @@ def test_bad_arguments_get_a_clear_error(user):
     assert "--port: 70000 is outside" in user.gpulane("ui", "--port", "70000", code=2).stderr
     assert "Did you mean 'local'" in user.gpulane("ui", "--on", "locl", code=2).stderr
     assert "T4:x" in user.gpulane("ui", "--simulate", "T4:x", code=2).stderr
+
+
+def test_a_post_without_the_token_gets_its_own_text_back_and_changes_nothing(user, console):
+    unsent = '{"form": "/jobs/new", "at": 1, "values": {"command": "planted"}}'
+    form = {"command": f"</textarea>{MARKUP}", "unsent": unsent}
+    key = console.fetch("/key").text
+    with httpx2.Client(trust_env=False, base_url=console.origin) as stranger:
+        for path in ("/0ld/jobs/new", f"{console.root}/unsent"):
+            page = Page(stranger.post(path, data=form, headers={"Origin": console.origin}))
+            assert page.status == 403 and page.typed("command") == form["command"]
+            assert "<script>" not in page.html and key not in page.html
+            assert page.headers["content-security-policy"].startswith("default-src 'none'; style")
+        foreign = stranger.post("/jobs/new", data=form, headers={"Origin": "http://example.org"})
+        assert "img src" not in foreign.text
+        assert stranger.get("/", params={"token": key}).status_code == 403
+    assert console.fetch("/unsent", form="/jobs/new").json()["values"] == {}
+    assert user.json("status") == []
+
+
+def test_typed_text_is_kept_privately_until_its_form_is_taken(user, console):
+    def kept(path, at, form=(), **values):
+        unsent = json.dumps({"form": "f", "at": at, "values": values})
+        console.post(path, dict(form, unsent=unsent))
+        return console.fetch("/unsent", form="f").json()["values"]
+
+    assert kept("/unsent", 2, env="KEY=secret") == {"env": "KEY=secret"}
+    assert not any(path.stat().st_mode & 0o077 for path in user.home.glob("unsent/**/*"))
+    assert kept("/unsent", 1, env="overtaken") == {"env": "KEY=secret"}
+    assert kept("/jobs/new", 2, {"command": "true", "time": "1"}) == {"env": "KEY=secret"}
+    assert kept("/jobs/new", 3, {"command": "true"}) == {}
+    assert kept("/unsent", 3, env="late") == {}
+    assert console.post("/unsent", {"unsent": "[nonsense"}).status == 404
+
+    kept("/unsent", 4, env="forgotten")
+    [path] = user.home.glob("unsent/*.json")
+    os.utime(path, (0, time.time() - KEPT_S - 60))
+    open_console(user)
+    assert not path.exists()

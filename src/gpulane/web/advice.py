@@ -11,7 +11,7 @@ from collections.abc import Mapping
 
 from msgspec import Struct
 
-EDIT_AGAIN = "Edit and submit again"
+_EDIT_AGAIN = "Edit and submit again"
 
 # The name of each flag's field, and the label that it has unless the page gives it another.
 FIELDS = {
@@ -55,18 +55,19 @@ _TICKED = ("--force", "--share", "--strict", "--compute")
 _REWORDED = {
     r"--from(?= takes an)": "“Metrics file”",
     r"Name the file, as in: --from": "Name it in “Metrics file”, as in",
+    r"(?<=For example:) --from": "",
     r"(?<=of its own, as in) --from": "",
     r"'gpulane retry \d+' goes on in the same folder, and takes --time and --resume": (
         "“Retry” goes on in the same folder. For more time, raise --time or add --resume"
     ),
     r"'gpulane retry \d+'(?= runs again)": "“Retry”",
-    r"'gpulane rerun \d+'(?= takes today's)": f"“{EDIT_AGAIN}”",
+    r"'gpulane rerun \d+'(?= takes today's)": f"“{_EDIT_AGAIN}”",
     r"'gpulane verify --on (?:TARGET|NAME)'": "“Run verify”",
     r"'gpulane gpus --on [^']*'(?= shows what is free)": "The page “GPUs”",
     r", or name the tasks that have ended with --task": "",
     r"\. Use --task to keep them": "",
     r" After -- each word is one argument: give shell text with --command\.": "",
-    r"Give its needs as flags: gpulane run --gpus 1 -- bash pasted": (
+    r"Give its needs as flags: gpulane run --gpus 1 -- \w+ \S+": (
         "To run a plain script, put it in “Command” on the tab “Form”."
     ),
     r"Use --dry-run\.": "“Preview” shows the request.",
@@ -98,10 +99,17 @@ _ADVICE = re.compile(
 
 
 class Controls(Struct, frozen=True):
-    """What a page has: its fields' labels by name, and for a job's page, where the others are."""
+    """What a page has: its fields' labels by name, and the link that leads to the others."""
 
     labels: Mapping[str, str] = {}
     elsewhere: str | None = None
+
+
+def job_fields_from(path: str) -> str | None:
+    """The link by which the page at this path leads to a job's fields, if it advises on jobs."""
+    if path.startswith("/health"):
+        return "New job"
+    return _EDIT_AGAIN if path.startswith("/jobs") and not path.startswith("/jobs/new") else None
 
 
 def reworded(message: str, controls: Controls) -> str:

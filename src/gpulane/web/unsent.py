@@ -29,6 +29,7 @@ class Unsent(Struct, frozen=True):
     form: str = ""  # the browser's name for it
     at: int = 0  # of the last change, by the browser's clock
     values: dict[str, str] = {}
+    action: str = ""  # where it would have been posted
 
 
 class UnsentForms:

@@ -13,7 +13,7 @@ from starlette.routing import Route
 
 from gpulane.client.api import Client
 from gpulane.errors import BadInput, GpulaneError, Refused, Unreachable
-from gpulane.web.advice import EDIT_AGAIN, Controls
+from gpulane.web.advice import Controls, job_fields_from
 from gpulane.web.console import Console, Message
 from gpulane.web.forms import labels_among, told
 from gpulane.web.questions import explained
@@ -60,7 +60,7 @@ class Visit:
 
     def render(self, template: str, status: int = 200, **values: object) -> Response:
         """A page. Its advice names the fields of the forms among `values`."""
-        controls = Controls(labels_among(values), EDIT_AGAIN if "job" in self.parts else None)
+        controls = Controls(labels_among(values), job_fields_from(self.path))
         page = render(template, controls, {"visit": self, "url": self.url, **values})
         return HTMLResponse(page.encode(errors="replace"), status)
 

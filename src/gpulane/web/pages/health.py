@@ -9,6 +9,8 @@ from msgspec.structs import replace
 from starlette.responses import Response
 
 from gpulane.client.reports import TargetInfo
+from gpulane.config import limits
+from gpulane.config.value import Value
 from gpulane.diagnosis.report import Check, OnProgress, Report
 from gpulane.errors import BadInput, GpulaneError
 from gpulane.job.units import parse_time
@@ -22,13 +24,16 @@ from gpulane.web.visit import Visit, route
 _BEGIN_PATIENCE_S = 10
 _VIEW = ("node", "of", "from", "on", "days", "own")  # the parts of the page's address
 _ALL_TARGETS = "*"  # in an address; no target can have this name
-_FIELD_OF_FLAG = {"--host": "hosts", "--timeout": "timeout"}
 
 
 def _time(text: str) -> str:
     """The text itself, once it is known to be a time."""
     parse_time(text)
     return text
+
+
+def _count(text: str) -> int:
+    return Value(text, "max_jobs").whole(1, limits.TASKS)
 
 
 _DOCTOR = (
@@ -39,6 +44,7 @@ _VERIFY = (
     Field("on", "Target"),
     Field("hosts", "Hosts", example="all", read=words),
     Field("timeout", "Time limit", example="10m", read=_time),
+    Field("max_jobs", "Jobs at once", example="32", kind="number", read=_count),
     Field("image", "Image", "To test in a container too", kind="code"),
     Field("strict", "Fail weak isolation, and any GPU left unproved", kind="flag", read=bool),
 )
@@ -154,7 +160,6 @@ def _start(visit: Visit, form: Form, place: str, work: Work) -> Response:
                 checkup.error = None  # it is told beside the form instead
                 raise error
         except GpulaneError as error:
-            error.where = _FIELD_OF_FLAG.get(error.where or "", error.where)
             form.reject(error)
     return show(visit, form) if form.errors else visit.redirect("/health")
 

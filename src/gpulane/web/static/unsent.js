@@ -5,7 +5,7 @@ import { KEY, ROOT, post } from "./line.js";
 const FIELDS = "textarea[name], select[name], input[name]:not([type=hidden], [type=radio])";
 const notice = document.getElementById("unsent");
 const answered = document.documentElement.dataset.answered; // the form whose answer this page is
-const kept = new Map(); // by the form's element: { form, at, values }
+const kept = new Map(); // an Unsent for each form's element
 const encoder = new TextEncoder();
 const cipher = crypto.subtle
   .digest("SHA-256", encoder.encode(KEY))
@@ -28,15 +28,20 @@ export function keepTyping() {
 }
 
 function unsentOf(form) {
-  if (!kept.has(form)) kept.set(form, { form: nameOf(form), at: 0, values: {} });
+  if (!kept.has(form)) kept.set(form, { form: nameOf(form), action: actionOf(form), at: 0, values: {} });
   return kept.get(form);
 }
 
 // The same in every console. A form that was opened filled shares nothing with a blank one.
 function nameOf(form) {
-  const action = form.getAttribute("action").replace(ROOT, "");
-  if (answered?.split(" ")[0] === action) return answered;
-  return isFilled(form) ? `${action} ${location.pathname.replace(ROOT, "")}${location.search}` : action;
+  const [path] = actionOf(form).split("?");
+  if (answered?.split(/[ ?]/)[0] === path) return answered;
+  return isFilled(form) ? `${path} ${location.pathname.replace(ROOT, "")}${location.search}` : actionOf(form);
+}
+
+// That of a filled form may name the version of what it was filled from.
+function actionOf(form) {
+  return form.getAttribute("action").replace(ROOT, "");
 }
 
 function isFilled(form) {
@@ -91,9 +96,10 @@ async function bringBack(form) {
     for (const field of chosen) fill(field, earlier.values[field.name]);
     if (chosen.length) show("restored", () => startAfresh(form));
   };
+  const goesOn = !isFilled(form) || (isReturn() && earlier.action === unsent.action);
   const typedMeanwhile = fields.filter(isEdited);
   if (unsent.form === answered) unsent.values = { ...earlier.values, ...unsent.values };
-  else if (!isFilled(form) || isReturn()) restore(lacking.filter((field) => !isEdited(field)));
+  else if (goesOn) restore(lacking.filter((field) => !isEdited(field)));
   else if (lacking.length) show("offered", () => restore(lacking));
   typedMeanwhile.forEach(change);
   if (here && earlier !== here && !typedMeanwhile.length) localStorage.removeItem(await slot(unsent.form));
