@@ -48,6 +48,17 @@ def one_array(store, size):
     store.save_run(job, Run(id=job.id, token=job.token, job=Job(command="true", array=size)))
 
 
+def one_sweep(store, size):
+    """Ten learning rates by long paths."""
+    rates = tuple(f"1e-{power}" for power in range(10))
+    paths = tuple(f"/scratch/{'long/' * 8}{n}/{'long/' * 8}train.tar" for n in range(size // 10))
+    with store.database.transaction():
+        job = add_job(store, size)
+    store.folder(job).create()
+    spec = Job(command="true", sweep={"data": paths, "lr": rates})
+    store.save_run(job, Run(id=job.id, token=job.token, job=spec))
+
+
 def single_jobs(store, size):
     one_array(store, 1)
     with store.database.transaction():
@@ -97,5 +108,6 @@ if __name__ == "__main__":
     both = {"The console's list of jobs": "/jobs", "A job's page": "/jobs/1"}
     deep = {"A job's failed tasks, from the middle": "/jobs/1?state=failed&after={middle}"}
     measure("One job of {:,} tasks", one_array, both | deep)
+    measure("A sweep of {:,} tasks over long paths", one_sweep, {"A job's page": "/jobs/1"})
     deep = {"The list, filtered, from the middle": "/jobs?target=local&name=sw&older={middle}"}
     measure("{:,} jobs of one task", single_jobs, both | deep)

@@ -104,6 +104,7 @@ def test_long_paths_are_told_apart_wherever_they_are_cut(user, page):
     script = """mkdir -p ".$data"; echo "{\\"acc\\": 1, \\"from\\": \\"$data\\"}" >m.json
         : >".$data/x" """
     user.gpulane("run", "--sweep", f"data={','.join(paths)}", "--output=m.json", "-c", script)
+    assert re.findall("|".join(words), user.gpulane("status", "1").stdout) == words
     for path in paths:
         user.submit("--name", path, "--", "true")
     visit(page, user, "/jobs/1")

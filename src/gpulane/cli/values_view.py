@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 
 from gpulane.cli.output import print_table
 from gpulane.client.reports import JobStatus
-from gpulane.job.params_text import params_text
+from gpulane.job.params_text import params_text, params_texts
 from gpulane.job.task import Task
 
 _WIDEST_COLUMN = 60
+_COMPARED_AT_ONCE = 2000
 
 
 def values_fit(job: JobStatus) -> bool:
@@ -25,5 +27,11 @@ def print_values(job: JobStatus, tasks: Iterable[Task]) -> None:
         shared = {n: v for n, v in first if all(task.params[n] == v for task in job.tasks)}
     if shared:
         print(f"In all tasks: {params_text(shared)}")
-    own = ((t, {n: v for n, v in t.params.items() if n not in shared}) for t in tasks)
-    print_table(("TASK", "STATE", "VALUES"), ((t.index, t.state, params_text(v)) for t, v in own))
+    print_table(("TASK", "STATE", "VALUES"), _rows(iter(tasks), shared))
+
+
+def _rows(tasks: Iterator[Task], shared: Mapping[str, str]) -> Iterator[tuple[object, ...]]:
+    while page := list(islice(tasks, _COMPARED_AT_ONCE)):
+        own = [{n: v for n, v in task.params.items() if n not in shared} for task in page]
+        for task, text in zip(page, params_texts(own), strict=True):
+            yield task.index, task.state, text

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Container, Mapping, Sequence
 
 from gpulane.job.task import Task
 
@@ -10,12 +11,28 @@ _LONGEST_VALUE = 80
 _LONGEST_COMMAND = 240
 
 
-def params_text(params: Mapping[str, str]) -> str:
-    """The values as in `lr=0.1 note='a b'`, or the line of a task from `commands`."""
+def params_text(params: Mapping[str, str], whole: Container[str] = ()) -> str:
+    """The values as in `lr=0.1 note='a b'`, or the line of a task from `commands`.
+
+    A long one loses its middle, unless it is among those to keep `whole`.
+    """
     if params.keys() == {"command"}:
-        line = _shortened(params["command"].strip(), _LONGEST_COMMAND)
+        line = params["command"].strip()
+        line = line if params["command"] in whole else _shortened(line, _LONGEST_COMMAND)
         return line if line.isprintable() else repr(line)
-    return " ".join(f"{name}={_value_text(value)}" for name, value in params.items())
+    return " ".join(
+        f"{name}={_value_text(value if value in whole else _shortened(value, _LONGEST_VALUE))}"
+        for name, value in params.items()
+    )
+
+
+def params_texts(every: Sequence[Mapping[str, str]]) -> list[str]:
+    """The text of each task's values. None is cut where that would make it look like another."""
+    pairs = {pair for params in every for pair in params.items()}
+    cut = {(name, value): params_text({name: value}) for name, value in pairs}
+    counts = Counter(cut.values())
+    whole = {value for (_, value), text in cut.items() if counts[text] > 1}
+    return [params_text(params, whole) for params in every]
 
 
 def task_label(task: Task) -> str:
@@ -29,8 +46,7 @@ def failure_text(task: Task) -> str:
     return f"{task_label(task)} {f'exited with code {task.exit_code}' if task.exit_code else end}"
 
 
-def _value_text(value: str) -> str:
-    text = _shortened(value, _LONGEST_VALUE)
+def _value_text(text: str) -> str:
     is_plain = text and text.isprintable() and " " not in text and text[0] not in "'\""
     return text if is_plain else repr(text)
 

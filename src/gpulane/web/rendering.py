@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from gpulane import __version__
-from gpulane.job.params_text import params_text
+from gpulane.job.params_text import params_texts
 from gpulane.job.task import STATES, Attempt, Task
 from gpulane.job.units import bytes_text, counted, time_text
 from gpulane.store.home import this_host
@@ -104,7 +104,7 @@ TEMPLATES.filters |= {
     "sentence": lambda message: with_commands(sentence(message)),
     "size": bytes_text,
     "mib": lambda mib: bytes_text(mib << 20),
-    "params": params_text,
+    "params": params_texts,
     "number": "{:,}".format,
     "shell_line": lambda words: words if isinstance(words, str) else shlex.join(words),
     "terminal": terminal_text,
