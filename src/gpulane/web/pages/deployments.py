@@ -1,4 +1,4 @@
-"""Workloads > Deployments: a namespace's Deployments, and the other objects that gpulane applied."""
+"""Workloads > Deployments: those of a namespace, and the other objects that gpulane applied."""
 
 from __future__ import annotations
 
