@@ -110,3 +110,21 @@ def test_a_silent_target_is_asked_ever_more_rarely():
         question.fail(Unreachable("no answer"))
         waits.append(next(now for now in range(999) if question.is_due(now, fresh_s=1)))
     assert waits == [5, 10, 20, 40, 80, 120, 120]
+
+
+def test_an_answer_from_an_earlier_visit_is_not_current_while_it_is_asked_again(questions):
+    release = threading.Event()
+
+    def ask_after(seconds):
+        questions.ask("line", "key", lambda: "then", FOR_GOOD).answer(PATIENCE_S)
+        questions.ask("line", "key", None, FOR_GOOD).answered -= seconds
+        release.clear()
+        question = questions.ask("line", "key", lambda: release.wait(PATIENCE_S), 5)
+        meanwhile = question.answer(0)
+        release.set()
+        assert question.answer(PATIENCE_S).is_current
+        return meanwhile
+
+    assert not ask_after(6).is_old
+    meanwhile = ask_after(3600)
+    assert meanwhile.value and meanwhile.is_old and not meanwhile.is_current

@@ -6,12 +6,13 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable
 
+from msgspec.structs import replace
 from starlette.responses import Response
 
 from gpulane.client.api import Client
 from gpulane.client.reports import JobStatus
 from gpulane.cluster.hosts import short_name
-from gpulane.gpu.card import Holder, Host
+from gpulane.gpu.card import Gpu, Holder, Host
 from gpulane.web.mentions import JobLinks
 from gpulane.web.visit import Visit, route
 
@@ -30,6 +31,8 @@ def show(visit: Visit) -> Response:
     for target, question in zip(targets, questions, strict=True):
         answer = question.answer()
         hosts = [host for host in answer.value or () if host.gpus]
+        if not answer.is_current:
+            hosts = [replace(host, gpus=tuple(map(_as_last_known, host.gpus))) for host in hosts]
         states = _states(hosts)
         machines |= {_identity(target.scheduler, host): host for host in hosts}
         # A cluster names its holders in its own terms, if at all.
@@ -66,6 +69,12 @@ def _jobs_by_host(client: Client, target: str) -> dict[str, list[JobStatus]]:
         for host in {short_name(task.host) for task in tasks if task.host}:
             found[host].append(job)
     return dict(found)
+
+
+def _as_last_known(gpu: Gpu) -> Gpu:
+    """The card with an unknown state, and in words the one that it had."""
+    words = ": ".join(filter(None, [gpu.state, gpu.holder]))
+    return replace(gpu, state=None, holder=f"Was {words}" if words else None)
 
 
 def _states(hosts: Iterable[Host]) -> Counter[str]:

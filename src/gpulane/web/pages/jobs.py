@@ -37,7 +37,7 @@ def show(visit: Visit) -> Response:
         links=JobLinks(visit),
         filters=filters,
         targets=list(dict.fromkeys([*names, *filter(None, [filters["target"]])])),
-        troubled={name: a for name, a in answers.items() if a.error or a.is_slow},
+        troubled={name: a for name, a in answers.items() if not a.is_current},
     )
 
 

@@ -1,0 +1,42 @@
+"""Health's nodes and GPU hours, in Chromium."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.web.chromium import chromium_page
+from tests.web.test_health_hours import store_some_days
+from tests.web.visitor import open_console
+
+
+@pytest.mark.pool("slurm")
+def test_a_drain_appears_by_itself_and_the_hours_are_read_by_keyboard(request, user, tmp_path):
+    store_some_days(user.home)
+    with chromium_page(user.bed, tmp_path) as page:
+        page.goto(open_console(user)[0].replace("/?", "/health?"))
+        nodes = page.get_by_role("region", name="Nodes of slurm")
+        expect(nodes).to_contain_text("4 of 4 GPUs in service")
+        user.bed.admin("scontrol update NodeName=gpu2 State=DRAIN Reason='<i>new</i> rack'")
+        request.addfinalizer(lambda: user.bed.admin("scontrol update NodeName=gpu2 State=RESUME"))
+
+        page.get_by_role("link", name="local", exact=True).press("Enter")
+        page.get_by_role("link", name="7 days").press("Enter")
+        chart = page.get_by_role("img", name=re.compile("GPU hours on each day.*The most were"))
+        expect(page.get_by_role("definition").first).to_have_text("150.0")
+        busy, simulated = (chart.locator(f"rect.{kind}").first for kind in ("busy", "simulated"))
+        fills = {bar.evaluate("bar => getComputedStyle(bar).fill") for bar in (busy, simulated)}
+        assert len(fills) == 2 and busy.bounding_box()["height"] > 0
+        page.get_by_text("Each day", exact=True).press("Enter")
+        days = page.get_by_role("table", name="GPU hours by day")
+        expect(days).to_contain_text("simulated")
+
+        page.get_by_text("Options").first.click()
+        (image := page.get_by_label("Image").first).fill("typed")
+        first = nodes.get_by_role("row").nth(1)
+        expect(first).to_have_text(re.compile(r"gpu2\s*drained.*<i>new</i> rack", re.S))
+        expect(nodes).to_contain_text("2 of 4 GPUs in service")
+        expect(days).to_be_visible()  # the updates have closed nothing, and cleared nothing
+        expect(image).to_have_value("typed")
+        page.set_viewport_size({"width": 400, "height": 800})
+        assert page.evaluate("document.documentElement.scrollWidth") == 400
