@@ -147,6 +147,22 @@ def test_a_drain_holds_for_advance_reservations(admin):
     admin.root(f"qrdel {reservation}")
 
 
+def test_a_drains_project_lets_nobody_in_where_jobs_need_one(admin):
+    admin.root(r"""
+        mkdir -p /run/conf; qconf -sconf >/run/conf/global; qconf -au nobody staff,guests
+        printf 'name lab\noticket 0\nfshare 0\nacl staff guests\nxacl NONE\n' >/run/conf/lab
+        sed -i 's/^enforce_project.*/enforce_project true/' /run/conf/global
+        qconf -Aprj /run/conf/lab; qconf -Mconf /run/conf/global""")
+    admin.node("drain", "gpu2", "--reason", "a new fan")
+    assert not admin.can_run("-P gpulane_command_gpu2")
+    admin.root("qconf -au researcher guests")
+    assert admin.can_run("-P lab") and "gpu2" in admin.sh("qselect -U researcher")
+    admin.node("return", "gpu2")
+    admin.root("""
+        sed -i 's/^enforce_project.*/enforce_project false/' /run/conf/global
+        qconf -Mconf /run/conf/global; qconf -dprj lab; qconf -dul staff,guests""")
+
+
 def test_a_broken_card_goes_out_of_service_and_comes_back_after_the_repair(admin):
     own = "/usr/local/bin/own-sensor 'root@/usr/local/bin/own-epilog a,b $job_name'"
     admin.root(f"{SITE_HOOKS}configure {own}")

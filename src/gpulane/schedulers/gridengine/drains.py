@@ -9,6 +9,7 @@ from gpulane.schedulers.gridengine import marks
 
 QUOTAS = "qconf -srqs 2>/dev/null || :"  # it fails if there are none
 ROLLOUT_QUOTA = "gpulane_drain_"  # how the names of a roll-out's quota sets begin
+OWN_NAME = re.compile(r"gpulane_(drain|command|health)_")  # of a drain's quota set or project
 _CLOSING = re.compile(r"(?:name \S+ )?(?:users \{?\*\}? )?hosts \{?([^\s{}]+)\}? to slots=0")
 
 

@@ -123,7 +123,8 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
         if not defaults.time_s and self._refusal_of([*options, ["-l", "h_rt=3600"]]) is None:
             finding = "the site wants each job to have a time limit"
             return [SiteAdvice(finding, ("--default", "time=1h"))]
-        projects = [] if project else self.survey("qconf -sprjl")[0].split()
+        listed = [] if project else self.survey("qconf -sprjl")[0].split()
+        projects = [name for name in listed if not drains.OWN_NAME.match(name)]
         for name in projects[:_MOST_PROJECTS]:
             if self._refusal_of([*options, ["-P", name]]) is None:
                 finding = f"the site wants a project. It has: {', '.join(projects)}"

@@ -6,25 +6,36 @@ users can't serve: with a reservation on the host, setting one crashes the qmast
 
 from __future__ import annotations
 
-import re
 from shlex import join, quote
 
+from gpulane.schedulers.gridengine.drains import OWN_NAME
+
 NAMES = "qconf -sprjl 2>/dev/null || :"  # it fails if there are none
-_OWN = re.compile(r"gpulane_(drain|command|health)_")
+# Where jobs must have a project, ours is only for those who have one already. It can't be for
+# nobody, as qselect would then say that users have no access to the host.
+_CREATE = """\
+lists=''
+if qconf -sconf | grep -qi '^enforce_project *true'; then
+    lists=$(qconf -sprjl | sed 's/^/-sprj /' | SGE_SINGLE_LINE=1 xargs -r -n 400 qconf |
+        sed -n 's/^acl *//p' | tr -s ', ' '\\n\\n' | sort -u)
+fi
+! echo "$lists" | grep -qx NONE || lists=''
+draft=$(mktemp); trap 'rm -f "$draft"' EXIT
+printf 'name %s\\noticket 0\\nfshare 0\\nxacl NONE\\n' "$name" >"$draft"
+echo acl ${lists:-NONE} >>"$draft"
+qconf -Aprj "$draft"
+"""
 
 
 def is_ours(name: str) -> bool:
-    return bool(_OWN.match(name))
+    return bool(OWN_NAME.match(name))
 
 
 def closing_script(name: str, host: str) -> str:
     """A script that makes the project, and has the host require it."""
-    text = f"name {name}\noticket 0\nfshare 0\nacl NONE\nxacl NONE\n"
-    return (
-        f"""draft=$(mktemp); trap 'rm -f "$draft"' EXIT; printf %s {quote(text)} >"$draft"\n"""
-        f'qconf -sprj {quote(name)} >/dev/null 2>&1 || qconf -Aprj "$draft"\n'
-        + join(["qconf", "-aattr", "exechost", "projects", name, host])
-    )
+    create = f'if ! qconf -sprj "$name" >/dev/null 2>&1; then\n{_CREATE}fi'
+    require = f'qconf -aattr exechost projects "$name" {quote(host)}'
+    return f"name={quote(name)}\n{create}\n{require}"
 
 
 def opening_script(name: str, host: str) -> str:
