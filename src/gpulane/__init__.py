@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from gpulane.client.cluster.reports import Rendering as Rendering
     from gpulane.client.cluster.reports import SkippedHost as SkippedHost
     from gpulane.client.context import ClientClosed as ClientClosed
-    from gpulane.client.editable import Editable as Editable
+    from gpulane.client.editable import EditableJob as EditableJob
     from gpulane.client.executor.api import Executor as Executor
     from gpulane.client.executor.outcomes import RemoteError as RemoteError
     from gpulane.client.executor.outcomes import WorkerFailed as WorkerFailed
@@ -130,7 +130,7 @@ _MODULES = {
     ),
     "schedulers.kubernetes.deployments.api": ("Deployments",),
     "client.context": ("ClientClosed",),
-    "client.editable": ("Editable",),
+    "client.editable": ("EditableJob",),
     "client.executor.api": ("Executor",),
     "client.executor.outcomes": ("RemoteError", "WorkerFailed"),
     "client.files": ("build_image", "convert", "read_gpu_report"),

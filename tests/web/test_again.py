@@ -2,13 +2,14 @@
 
 import html
 import re
+import shutil
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from gpulane.client.describing import describe
-from gpulane.client.editable import Editable
+from gpulane.client.editable import EditableJob
 from gpulane.client.reports import TargetInfo
 from gpulane.config.value import Value
 from gpulane.job.description import with_defaults
@@ -78,7 +79,7 @@ def on_target(described):
 @example({"command": ["python", "a b"], "sweep": {"lr": ["1,2", "", " x", "it's"]}}, False)
 def test_a_change_to_one_field_changes_nothing_else(keys, wants_text):
     original = describe(None, keys)
-    old = Editable(id="1", on=SLURM, keys=given_entries(original.job, original.places))
+    old = EditableJob(id="1", on=SLURM, keys=given_entries(original.job, original.places))
     typed = as_typed(old, wants_text=wants_text)
 
     def entered(typed):
@@ -135,3 +136,14 @@ def test_an_edited_file_keeps_its_folder_and_outlives_the_original(user, console
     console.post(action, form)
     assert user.gpulane("logs", "-f", "last").stdout == f"{elsewhere}\n"
     assert console.get("/jobs/new", again="99").status == 404
+
+
+def test_a_job_whose_target_and_folder_are_gone_still_opens(user, console):
+    folder = user.write("gone/file", "").parent
+    user.gpulane("targets", "add", "old", "--scheduler", "local")
+    user.gpulane("run", "--on", "old", "--", "true", cwd=folder)
+    user.gpulane("targets", "remove", "old")
+    shutil.rmtree(folder)
+    page, action, form = opened(console, "1")
+    assert "The target of job 1, old, is gone." in page.text and form["on"] == "local"
+    assert [*console.post(action, form).errors()] == ["form-workdir"]

@@ -86,7 +86,7 @@ def test_mistakes_and_pasted_arrays_on_this_machine(user, page):
     expect(field(page, "Model")).to_have_value("Z9000")
     for script in (SBATCH, QSUB):
         an_array_shows_its_own_indices_and_script(page, script)
-    assert len(user.json("status")) == 2
+    assert [job["name"] for job in user.json("status")] == ["echo", "echo"]
 
 
 @pytest.mark.pool("slurm")
@@ -108,6 +108,12 @@ def test_what_was_typed_is_kept_until_it_is_submitted(user, page):
     go(page, "Health")
     page.get_by_text("Options").last.click()
     fill(page, Hosts="gpu7")
+    deployment_form = page.url.replace("/health", "/deployments/new")
+    page.goto(deployment_form)
+    fill(page, Name="web", Replicas="3")
+    go(page, "Paste YAML")
+    go(page, "Form")
+    expect(field(page, "Replicas")).to_have_value("3")
     go(page, "New job")
     page.get_by_text("Many tasks").click()
     fill(page, Command="echo one\necho two", Sweep="lr=1,2")

@@ -50,7 +50,7 @@ from gpulane.store.stored import StoredJob, TargetEntry
 from gpulane.targets.contract import AnyTarget, SiteAdvice
 
 if TYPE_CHECKING:
-    from gpulane.client.editable import Editable
+    from gpulane.client.editable import EditableJob
     from gpulane.client.forwarding import Forwarding
     from gpulane.client.results.rows import TaskResult
     from gpulane.client.usage.gathering import Moment
@@ -198,7 +198,7 @@ class Client:
             stored = _known(context, job)
             return submissions.dry_run(submissions.prepare_rerun(context, stored, on, keys, force))
 
-    def editable(self, job: JobId) -> Editable:
+    def editable(self, job: JobId) -> EditableJob:
         """The file, keys and target with which `submit` makes the job anew, as `rerun` does."""
         from gpulane.client.editable import editable
 
@@ -668,13 +668,17 @@ class Client:
             shares_files = context.target(context.named(on).entry).shares_files
             return context.store.path if shares_files else None
 
-    def gpus(self, on: On = None, *, refresh: bool = True) -> list[Host]:
-        """The target's hosts with their GPUs, and who holds them."""
+    def gpus(self, on: On = None, *, refresh: bool = True, holders: bool = True) -> list[Host]:
+        """The target's hosts with their GPUs, and who holds them.
+
+        With `holders=False` they are named only where that costs the scheduler no further query.
+        """
         with self._resources.context() as context:
             named = context.named(on)
             if refresh:
                 poll_targets(context, _active_on(context, named.entry.name))
-            return _with_its_defaults(context, named).hosts_with_holders()
+            target = _with_its_defaults(context, named)
+            return target.hosts_with_holders() if holders else target.hosts()
 
     def usage(
         self,

@@ -53,6 +53,7 @@ class Prepared(Struct, kw_only=True):
 
     target: AnyTarget
     job: Job
+    default_name: str | None
     origin: Origin | None
     after: tuple[StoredJob, ...]
     chain: Chain
@@ -69,7 +70,7 @@ class Prepared(Struct, kw_only=True):
         """The job's row for the store, with a new token and no id yet."""
         return StoredJob(
             token=os.urandom(7).hex(),
-            name=self.job.name or _default_name(self.job),
+            name=self.job.name or self.default_name,
             target=self.target.entry,
             submitted=time.time(),
             size=self.job.tasks,
@@ -146,6 +147,8 @@ def prepare(
         target=target,
         origin=Origin.of(given, defaults, ids) if takes_defaults else None,
         job=target.packed(job, job.tasks) if job.auto_pack else job,
+        # Adapting a native file may put a wrapper around its command.
+        default_name=_default_name(job if job.as_written or not given.terms else given.job),
         after=after,
         chain=chain,
         snapshot=snapshot,

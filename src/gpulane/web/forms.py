@@ -64,7 +64,7 @@ class Form:
 
 def labels_among(values: Mapping[str, object]) -> dict[str, str]:
     """The label of each field of the forms that are among the values, or in a dict there."""
-    labels = {}
+    labels: dict[str, str] = {}
     for value in values.values():
         for form in value.values() if isinstance(value, dict) else [value]:
             if isinstance(form, Form):

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from msgspec.structs import replace
 
 from gpulane.client.api import Client
-from gpulane.client.editable import Editable
+from gpulane.client.editable import EditableJob
 from gpulane.client.reports import DryRun, Shown, TargetInfo
 from gpulane.config import limits
 from gpulane.config.text import Text, decode
@@ -34,7 +34,7 @@ _DEPENDS_ON = {
 }
 
 
-def as_typed(job: Editable, *, wants_text: bool) -> dict[str, str]:
+def as_typed(job: EditableJob, *, wants_text: bool) -> dict[str, str]:
     """The fields' text for a stored job. It has "pasted" if the form alone can't hold the job."""
     keys, typed = dict(job.keys), {"on": job.on.name}
     own, left = typed_keys(keys, job.on.scheduler)
@@ -63,7 +63,7 @@ class TypedJob:
         typed: Mapping[str, str],
         *,
         is_pasted: bool,
-        old: Editable | None = None,
+        old: EditableJob | None = None,
     ) -> None:
         self.client, self.is_pasted, self.old = client, is_pasted, old
         self.form = Form(PASTE if is_pasted else FORM, typed)
@@ -152,7 +152,7 @@ class TypedJob:
         """Call `again` for a stored job that has not been changed, and otherwise `anew`."""
         old, names = self.old, self.form.fields.keys() - {"force"}
         is_same = old and all(map(self._is_as_opened, names))
-        if old and is_same and not (old.is_from_elsewhere or self.form.errors):
+        if old and is_same and old.can_rerun and not self.form.errors:
             return again(old.id, force=self.force)
         on: str | TargetInfo = old.on if old and old.on.name == self.on else self.on
         return anew(self._file(), on=on, force=self.force, **self._keys())
