@@ -158,7 +158,12 @@ def test_a_drains_project_lets_nobody_in_where_jobs_need_one(admin):
     admin.root("qconf -au researcher guests")
     assert admin.can_run("-P lab") and "gpu2" in admin.sh("qselect -U researcher")
     admin.node("return", "gpu2")
+    admin.root("qconf -aattr exechost projects lab gpu2")
+    assert "qmod -d '*@gpu2'" in admin.node("drain", "gpu2", "--reason", "a new fan").stderr
+    assert admin.root("qconf -sprjl") == "lab\n"
+    admin.node("return", "gpu2")
     admin.root("""
+        qconf -dattr exechost projects lab gpu2
         sed -i 's/^enforce_project.*/enforce_project false/' /run/conf/global
         qconf -Mconf /run/conf/global; qconf -dprj lab; qconf -dul staff,guests""")
 
@@ -300,6 +305,7 @@ def test_slices_are_offered_once_the_host_is_idle_and_each_job_gets_its_own(admi
     admin.end("whole")
     assert apply.wait(180) == 0, apply.stderr.read()
     assert admin.drained() == {"gpu2": "a new fan"} and admin.plan(file)["steps"] == []
+    assert not admin.reserve()  # although the host's settings have been written
     admin.node("return", "gpu2")
 
     admin.job("five", "-l gpu=5,cuda")

@@ -89,7 +89,10 @@ class Nodes:
                 scheduler = self._setup.cluster.scheduler
                 self._say(f"{host}: {scheduler} can't take out one card, so the host is drained")
 
+        known = len(self._setup.warnings)
         self._on_all(drain)
+        for warning in self._setup.warnings[known:]:
+            self._say(f"warning: {warning}")
 
     def bring_back(self, gpu: str | None, options: Options) -> None:
         """Lift each host's drains, or that card's, if the cards pass. Raises StepFailed."""

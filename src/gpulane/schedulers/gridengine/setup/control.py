@@ -58,7 +58,9 @@ class GridEngineControl(NodeControl):
         name, spelt = _quota_name(host, drain), self._hostname(host)
         text = marks.spelt(drain.by, drain.gpu, drain.reason)
         self._quota(name).write(draining.quota(name, spelt, text))
-        self._run(projects.closing_script(name, spelt))
+        if projects.LEFT_OPEN in self._run(projects.closing_script(name, spelt)):
+            advice = f"""To stop them too, run: qmod -d '*@{spelt}'"""
+            self.setup.warnings.append(f"{host}: {projects.LEFT_OPEN}. {advice}")
         self._run(draining.outdating_script(spelt))
 
     def lift(self, host: str, drains: Sequence[Drain]) -> None:

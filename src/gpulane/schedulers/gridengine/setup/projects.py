@@ -11,6 +11,7 @@ from shlex import join, quote
 from gpulane.schedulers.gridengine.drains import OWN_NAME
 
 NAMES = "qconf -sprjl 2>/dev/null || :"  # it fails if there are none
+LEFT_OPEN = "it has projects of its own, so jobs of advance reservations can still start there"
 # Where jobs must have a project, ours is only for those who have one already. It can't be for
 # nobody, as qselect would then say that users have no access to the host.
 _CREATE = """\
@@ -32,10 +33,17 @@ def is_ours(name: str) -> bool:
 
 
 def closing_script(name: str, host: str) -> str:
-    """A script that makes the project, and has the host require it."""
+    """A script that makes the project, and has the host require it.
+
+    Any one of a host's projects admits a job. So where the site has given it some, the script only
+    prints LEFT_OPEN.
+    """
+    listing = f"SGE_SINGLE_LINE=1 qconf -se {quote(host)} | sed -n 's/^projects *//p'"
+    has_others = f"{listing} | tr -s ', ' '\\n\\n' | grep -Eqv '^(NONE$|$|{OWN_NAME.pattern})'"
     create = f'if ! qconf -sprj "$name" >/dev/null 2>&1; then\n{_CREATE}fi'
     require = f'qconf -aattr exechost projects "$name" {quote(host)}'
-    return f"name={quote(name)}\n{create}\n{require}"
+    steps = f"name={quote(name)}\n{create}\n{require}"
+    return f"if {has_others}; then echo '{LEFT_OPEN}'; else\n{steps}\nfi"
 
 
 def opening_script(name: str, host: str) -> str:
