@@ -171,7 +171,7 @@ def test_neither_the_timeout_nor_ctrl_c_leaves_a_job(user, bed):
     report = user.json("verify", "--size=100", "--host=gpu2", "--timeout=2s", code=1)
     assert report["summary"].startswith("0 of 2")
     computed = [check["message"] for check in report["checks"] if check["id"] == "compute"]
-    assert ["busy" in message for message in computed] == [True, True]
+    assert [f" of {bed.user})" in message for message in computed] == [True, True]
     process = user.start("verify", "--size=100", "--host=gpu2")
     until(lambda: bed.run(["squeue", "-h", "-t", "pending"]).stdout, "verify's jobs")
     process.send_signal(signal.SIGINT)

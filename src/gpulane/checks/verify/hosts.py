@@ -105,6 +105,20 @@ class Listing:
         """The host, as listed since its last job ended: that job may have held its cards."""
         if self._taken < max(time.monotonic() - _LISTING_AGE_S, subject.last_job_ended):
             with suppress(Unreachable, Refused):
-                self._hosts = {host.host: host for host in self._client.gpus(self._target)}
+                listed = self._client.gpus(self._target, holders=False)
+                self._hosts = {host.host: host for host in listed}
             self._taken = time.monotonic()
         return self._hosts.get(subject.name, subject.now)
+
+    def name_holders(self, subjects: Sequence[Subject]) -> None:
+        """For the report, learn which jobs have the cards that were awaited and are still busy."""
+        awaited = {one.name: one for one in subjects if one.latest and "busy" in _states(one.now)}
+        with suppress(Unreachable, Refused):
+            for host in self._client.gpus(self._target) if awaited else ():
+                subject = awaited.get(host.host or "")
+                if subject and _states(host) == _states(subject.now):
+                    subject.latest = host
+
+
+def _states(host: Host) -> list[str | None]:
+    return [gpu.state for gpu in host.gpus]

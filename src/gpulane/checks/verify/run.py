@@ -81,6 +81,7 @@ def verify(
             lambda left: progress(*_progress(open_to_us, images, left, deep=is_deep)),
         )
 
+    listing.name_holders(subjects)
     checks += _checks(subjects, images, options.deep, scheduler, strict=strict)
     grid, faults = _outcomes(subjects, images, options.deep, checks, scheduler)
     coverage = Coverage(subjects, grid)
