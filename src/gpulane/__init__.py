@@ -88,7 +88,7 @@ if TYPE_CHECKING:
     from gpulane.schedulers.kubernetes.deployments.reports import (
         DeploymentSettings as DeploymentSettings,
     )
-    from gpulane.schedulers.kubernetes.deployments.reports import Editable as Editable
+    from gpulane.schedulers.kubernetes.deployments.reports import EditableObject as EditableObject
     from gpulane.schedulers.kubernetes.deployments.reports import GpuSighting as GpuSighting
     from gpulane.schedulers.kubernetes.deployments.reports import NoSuchObject as NoSuchObject
     from gpulane.schedulers.kubernetes.deployments.reports import NotAvailable as NotAvailable
@@ -162,7 +162,7 @@ _MODULES = {
         "DeploymentDetails",
         "DeploymentPod",
         "DeploymentSettings",
-        "Editable",
+        "EditableObject",
         "GpuSighting",
         "NoSuchObject",
         "NotAvailable",

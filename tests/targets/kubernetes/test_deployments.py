@@ -1,12 +1,13 @@
 import json
+import re
 
 import pytest
 
-from tests.harness import SHARED, until
+from tests.harness import PROGRAMS, SHARED, until
+from tests.web.deploying import IDLE, ONE_GPU, container, deployment, manifest, text
 
 pytestmark = pytest.mark.pool("kubernetes")
 
-IDLE = "trap exit TERM; sleep 600 & wait"
 OLD_STYLE = f"""
 apiVersion: extensions/v1beta1
 kind: Deployment
@@ -49,7 +50,8 @@ def test_a_service_from_flags_through_its_whole_life(user, space):
     assert len({each["gpus"][0]["uuid"] for each in user.json("deployments", "gpus", "web")}) == 2
 
     # Both GPUs are taken now, which stalls a default rolling update.
-    deploy(user, *flags, "--replicas", "2", "--env", "TEXT=anew", "--timeout", "2m")
+    done = deploy(user, *flags, "--replicas", "2", "--env", "TEXT=anew", "--timeout", "2m")
+    assert re.search(r"replaced the Deployment web:.*\n\+ +value: anew", done.stderr, re.S)
     assert user.gpulane("deployments", "logs", "web").stdout == "serving anew\n"
 
     service = user.json("deployments", "expose", "web", "--port", "80", "--type", "NodePort")
@@ -107,3 +109,49 @@ def test_waiting_ends_on_a_bad_image_and_a_better_one_mends_it(user, space):
     assert "can't be pulled" in deploy(user, "--image", "No/Such:1", code=1).stderr
     assert "No/Such:1" in user.json("deployments", "details", "web")["deployment"]["reason"]
     deploy(user, "--command", IDLE)
+
+
+def test_a_failing_init_container_is_named_with_its_log(user, space):
+    failing = container("get", "echo no such model; exit 4")
+    source = text(deployment("web", container("main", resources=ONE_GPU), initContainers=[failing]))
+    user.gpulane("deploy", "-", "--no-wait", input=source)
+    until(lambda: "--container get" in user.gpulane("deployments", "details", "web").stdout)
+    told = user.gpulane("deploy", "-", "--timeout", "1s", input=source, code=1).stderr
+    assert "init container get" in told and "exit code 4" in told and "no such model" in told
+    assert user.gpulane("deployments", "logs", "web").stdout == "no such model\n"
+    assert "exit code 4" in user.gpulane("deployments", "gpus", "web", code=1).stderr
+
+
+def test_only_what_was_applied_is_listed_and_deleted(user, space):
+    pod = manifest("Pod", "holder", spec={"containers": [container("main", resources=ONE_GPU)]})
+    user.gpulane("deploy", "-", input=text(pod, manifest("Namespace", space.name)))
+    space.kubectl("create", "configmap", "theirs")
+    user.until_state(user.submit("--", "sleep", "600"), "running")
+    listed = user.json("deployments", "objects")
+    ours = {(o["kind"], o["gpus"]) for o in listed if space.name in (o["namespace"], o["name"])}
+    assert ours == {("Pod", 1), ("Namespace", 0)}
+    for name in {*space.names("pods,jobs,configmaps"), f"namespace/{space.name}"} - {"pod/holder"}:
+        refusal = user.gpulane("deployments", "delete", name, code=2).stderr
+        assert re.search("belongs to a job|didn't apply|gpulane keeps", refusal), refusal
+    user.gpulane("deployments", "delete", "pod/holder")
+    assert "pod/holder" not in space.names("pods")
+
+
+def test_an_edit_leaves_an_autoscaler_s_replicas_and_a_later_deploy_undoes_it(user, space):
+    flags = ["--replicas", "0", "--no-wait"]
+    deploy(user, *flags)
+    space.kubectl("autoscale", "deployment/web", "--max=2")
+    script = """if True:
+        import gpulane
+        deployments = gpulane.Client().deployments()
+        deployments.update("web", command="serve", env={"A": "1"}, port=80)
+        now = deployments.editable("web")
+        assert now.autoscaler == "web" and "replicas" not in now.text and now.settings.port == 80
+        edited = deployments.edit("web", now.text.replace("serve", "other"), since=now.version)
+        assert edited.deployments[0].desired == 0 and "other" in edited.replaced[0].diff
+    """
+    python = user.popen([f"{PROGRAMS}/python", "-c", script])
+    assert not python.communicate()[1]
+    deploy(user, *flags)
+    [main] = space.get("deployments")[0]["spec"]["template"]["spec"]["containers"]
+    assert not {"command", "env", "ports", "readinessProbe"} & main.keys()

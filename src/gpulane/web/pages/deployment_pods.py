@@ -66,7 +66,8 @@ def _chosen_pod(pods: Sequence[DeploymentPod], wanted: str | None) -> Deployment
     """Of the Pods with a log: the wanted one, else the newest at fault, else the newest running."""
 
     def rank(pod: DeploymentPod) -> tuple[bool, bool, bool, float]:
-        return pod.name == wanted, bool(pod.reason), pod.state == "Running", pod.created or 0
+        is_at_fault = any(each.is_at_fault for each in pod.containers)
+        return pod.name == wanted, is_at_fault, pod.state == "Running", pod.created or 0
 
     started = [pod for pod in pods if any(each.has_log for each in pod.containers)]
     return max(started, key=rank, default=None)

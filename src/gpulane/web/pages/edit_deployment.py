@@ -49,7 +49,7 @@ class OpenEdit:
             since = msgspec.json.decode(self.opened, type=DeploymentSettings)
         except msgspec.DecodeError:
             raise BadInput("this form is incomplete", fix="Open “Edit” again.") from None
-        settings = {field.name: values.get(field.name) for field in SETTINGS}
+        settings: dict[str, Any] = {field.name: values.get(field.name) for field in SETTINGS}
         return found.update(name, since=since, **settings, **manner)
 
 

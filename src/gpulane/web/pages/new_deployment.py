@@ -113,7 +113,8 @@ def _form(visit: Visit) -> Form:
 def _send(
     deployments: Deployments, values: dict[str, Any], replace: bool | str, dry_run: bool
 ) -> Deployed:
-    settings = values | {"force": "force" in values, "replace": replace, "dry_run": dry_run}
+    settings = dict(values)
+    settings.update(force="force" in values, replace=replace, dry_run=dry_run)
     if "YAML" in settings:
         return deployments.apply(text=settings.pop("YAML"), **settings)
     return deployments.create(**settings)

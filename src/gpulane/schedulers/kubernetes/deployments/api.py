@@ -44,7 +44,7 @@ from gpulane.schedulers.kubernetes.deployments.reports import (
     Deployment,
     DeploymentDetails,
     DeploymentSettings,
-    Editable,
+    EditableObject,
     GpuSighting,
     NotAvailable,
     ObjectDetails,
@@ -132,7 +132,7 @@ class Deployments:
         source = read_text(file) if file else _pasted(text or "")
         return self._send(manifests.from_yaml(source), replace, force, dry_run)
 
-    def editable(self, name: str) -> Editable:
+    def editable(self, name: str) -> EditableObject:
         """A deployment or KIND/NAME as it is now, for `update` or `edit`."""
         return editing.editable(self._cluster, applied.find(self._cluster, name))
 

@@ -27,7 +27,11 @@ from gpulane.schedulers.kubernetes.deployments import (
     sending,
 )
 from gpulane.schedulers.kubernetes.deployments.manifests import Draft
-from gpulane.schedulers.kubernetes.deployments.reports import Deployed, DeploymentSettings, Editable
+from gpulane.schedulers.kubernetes.deployments.reports import (
+    Deployed,
+    DeploymentSettings,
+    EditableObject,
+)
 from gpulane.schedulers.kubernetes.format.write import manifest_text
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
 
@@ -45,13 +49,13 @@ _CHECKS: dict[str, Callable[[Any], object]] = {
 }
 
 
-def editable(cluster: ApiServer, found: Manifest) -> Editable:
+def editable(cluster: ApiServer, found: Manifest) -> EditableObject:
     if found["kind"] == "Secret":
         raise Refused("a Secret's values are never shown", fix="Apply a new one of this name.")
     written, autoscaler = replacing.written_part(found), _autoscaler(cluster, found)
     if autoscaler:
         written["spec"].pop("replicas", None)
-    return Editable(
+    return EditableObject(
         text=manifest_text(written),
         version=replacing.fingerprint(written),
         settings=fields.settings_of(found) if Draft(found).is_deployment else None,
@@ -97,7 +101,7 @@ def by_settings(
 def by_text(
     cluster: ApiServer, target: KubernetesSettings, text: Text, since: str | None, force: bool
 ) -> Change:
-    """The change that puts this YAML in the object's place. `since` is an Editable's version."""
+    """The change that puts this YAML in the object's place. `since` is the version edited."""
     first, *others = manifests.from_yaml(text, is_edit=True)
     if others:
         raise BadInput("an edit is of one object", where=others[0].where, fix="Remove the others.")
@@ -179,7 +183,7 @@ def _as_applied(entries: list[Manifest]) -> list[Manifest]:
     own = [e for e in entries if e["manager"] == FIELD_MANAGER and not e.get("subresource")]
     if not own:
         return entries
-    merged = deepcopy(own[0]) | {"operation": "Apply"}
+    merged: Manifest = deepcopy(own[0]) | {"operation": "Apply"}
     for entry in own[1:]:
         _merge(merged["fieldsV1"], entry["fieldsV1"])
     return [merged if each is own[0] else each for each in entries if each not in own[1:]]

@@ -30,6 +30,12 @@ class ObjectKind(Struct, frozen=True):
     def name(self) -> str:
         return name_of(self.version, self.kind)
 
+    @property
+    def other_names(self) -> set[str]:
+        """Its names as kubectl takes them, such as job, jobs and job.batch."""
+        group, words = self.version.rpartition("/")[0], {self.kind.lower(), self.resource}
+        return words | {f"{word}.{group}" for word in words}
+
     def path(self, namespace: str | None, name: str = "") -> str:
         """Where one is, or the list of them. With no namespace, that of the whole cluster."""
         steps = [_base(self.version)]
@@ -76,7 +82,7 @@ def named(cluster: ApiServer, word: str) -> ObjectKind:
 
 def _match(known: list[ObjectKind], word: str) -> ObjectKind | None:
     exact = [each for each in known if each.name.lower() == word.lower()]
-    loose = [each for each in known if word.lower() in (each.kind.lower(), each.resource)]
+    loose = [each for each in known if word.lower() in each.other_names]
     return next(iter(exact + loose), None)
 
 

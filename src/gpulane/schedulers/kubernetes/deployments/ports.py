@@ -72,12 +72,13 @@ def problem_of(
         return None
     declared = [p for each in placement.containers_of(pod["spec"]) for p in each.get("ports", ())]
     numbers = {each.get("name"): each["containerPort"] for each in declared}
-    targets = [each["targetPort"] for each in service["spec"]["ports"] if each["protocol"] == "TCP"]
+    offered = service["spec"].get("ports", ())  # a headless Service may have none
+    targets = [each["targetPort"] for each in offered if each["protocol"] == "TCP"]
     for target in targets:
         if isinstance(target, str) and target not in numbers:
             return f"it leads to the port named {target}, which no container declares"
     wanted = {numbers.get(target, target) for target in targets}
-    open_ports = listening(cluster, pod, wanted)
+    open_ports = listening(cluster, pod, wanted) if wanted else None
     for port in sorted(wanted):
         if open_ports is not None and not open_ports.get(port):
             return f"its traffic is lost: {closed(port, open_ports)}"

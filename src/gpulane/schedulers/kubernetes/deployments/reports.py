@@ -128,7 +128,7 @@ class DeploymentSettings(Struct, frozen=True, kw_only=True):
     env: dict[str, str]  # only plain values of one line
 
 
-class Editable(Struct, frozen=True, kw_only=True):
+class EditableObject(Struct, frozen=True, kw_only=True):
     """An object as it is now, to start an edit from."""
 
     text: str  # YAML

@@ -77,8 +77,11 @@ def hindrance(
         return Trouble("it is being deleted")
     if not _is_observed(deployment):
         return None
+    # An evicted Pod stays for long after it has been replaced, so it counts last.
+    living = [pod for pod in pods if pod["status"]["phase"] != "Failed"]
     if is_complete(deployment):  # as it is for a moment after each crash
-        return _gravest(map(cause_of, pods))
+        return _gravest(map(cause_of, living))
+    pods = [*living, *(pod for pod in pods if pod not in living)]
     revision = deployment["metadata"].get("annotations", {}).get(_REVISION)
     found: list[Trouble | None] = []
     for each in cluster.items(cluster.path("replicasets"), labelSelector=selector(deployment)):
