@@ -1,6 +1,7 @@
 """The queue on the stand-in driver, so that the real NVML code is what finds and watches cards."""
 
 import os
+import time
 
 import pytest
 
@@ -76,6 +77,8 @@ def test_status_shows_peak_memory_and_use_and_hints_at_an_idle_gpu(user, cards, 
         user.env["PATH"] = ":".join(f for f in folders if not os.path.exists(f"{f}/nvidia-smi"))
     job = user.submit("--array", "2", "-c", f"sleep 2; {gate('go')}")
     until(lambda: all(t["peak_gpu_memory_mib"] for t in user.status(job)["tasks"]), "samples")
+    until(lambda: time.time() > max(t["started"] for t in user.status(job)["tasks"]) + 2, "2 s")
+    assert "idle" not in user.gpulane("status", job).stdout  # they may still be starting up
     user.write("go", "")
     assert "1 of 2 tasks left the GPU idle" in user.gpulane("wait", job).stderr
     tasks = user.status(job)["tasks"]

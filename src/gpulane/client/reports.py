@@ -21,6 +21,7 @@ from gpulane.store.stored import StoredJob
 
 _IDLE_PERCENT = 5
 _IDLE_AFTER_S = 2
+_START_UP_S = 120  # for which a running task may be loading its libraries and data
 _PARAMS_SHOWN = 12
 
 
@@ -279,7 +280,8 @@ def _idle_hints(tasks: tuple[Task, ...]) -> tuple[str, ...]:
         for task in tasks
         if task.mean_gpu_use is not None
         and task.mean_gpu_use < _IDLE_PERCENT
-        and (task.ended or now) - (task.started or now) >= _IDLE_AFTER_S
+        and (task.ended or now) - (task.started or now)
+        >= (_IDLE_AFTER_S if task.ended else _START_UP_S)
     ]
     if not idle:
         return ()
