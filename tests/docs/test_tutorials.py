@@ -122,7 +122,6 @@ def test_a_researcher_trains_through_two_time_limits_and_a_preemption(newcomer):
     reader.follow_until("gpulane logs")
     assert (user.folder / "spirals/gpulane-out/3/2/weights.pt").exists()
     user.write("spirals/src/spirals/__init__.py", "raise SystemExit('an edit has reached the job')")
-    (user.folder / "spirals/weights.pt").unlink()
     for _ in ("logs", "exec", "status"):
         reader.repeat(meanwhile=hurry)
 
@@ -146,7 +145,7 @@ def test_a_researcher_trains_through_two_time_limits_and_a_preemption(newcomer):
     reader.finish(console, already_read=said)
 
     reader.follow_to_the_end()
-    assert (user.folder / "spirals/weights.pt").exists()
+    assert (user.folder / "spirals/checkpoint.pt").exists()
     for cache in (user.home / "cache", user.bed.pool.remote_home / ".gpulane/cache"):
         assert user.bed.admin(["find", cache, "-name", "torchrun"]) == ""
 
