@@ -102,13 +102,16 @@ def test_long_paths_are_told_apart_wherever_they_are_cut(user, page):
     words = ["cats", "dogs", "owls"]
     paths, each = [LONG.format(word) for word in words], [re.compile(word) for word in words]
     script = """mkdir -p ".$data"; echo "{\\"acc\\": 1, \\"from\\": \\"$data\\"}" >m.json
-        : >".$data/x" """
-    user.gpulane("run", "--sweep", f"data={','.join(paths)}", "--output=m.json", "-c", script)
+        : >".$data/x"; exit 1"""
+    user.gpulane(
+        "run", "--sweep", f"data={','.join(paths)}", "--output=m.json", "-c", script, code=1
+    )
     assert re.findall("|".join(words), user.gpulane("status", "1").stdout) == words
     for path in paths:
         user.submit("--name", path, "--", "true")
     visit(page, user, "/jobs/1")
     expect(page.locator("#tasks code")).to_have_text([f"data=…/{w}/…/train.tar" for w in words])
+    expect(page.locator("#why")).to_contain_text(re.compile(".*".join(words), re.S))
     for word in words:
         expect(page.locator("#timeline title", has_text=word)).to_have_count(1)
     click(page, "link", "Task 1")

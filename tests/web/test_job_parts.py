@@ -103,6 +103,11 @@ def test_names_get_a_row_each_even_with_no_number():
     assert [point.y for point in plot.points] == [rows["sgd"], rows["7"], rows["sgd"]]
 
 
+def test_too_many_names_are_all_left_out():
+    plot = plotted([f"m{n}" for n in range(100)], range(100))
+    assert not plot.down.ticks and len({point.y for point in plot.points}) == 100
+
+
 def test_a_crowded_plot_keeps_its_outlier():
     heights = [zlib.crc32(b"%d" % n) % 1000 for n in range(5000)]
     heights[2345] = 2000

@@ -11,7 +11,7 @@ from gpulane.client.reports import Explanation
 from gpulane.errors import GpulaneError, Unreachable
 from gpulane.gpu.failure import FailedRank, Failure, find_failure
 from gpulane.gpu.program_errors import PROGRAM_ERRORS
-from gpulane.job.params_text import failure_text, task_label
+from gpulane.job.params_text import failure_text, lookalikes, task_label
 from gpulane.job.reason import ReasonCode
 from gpulane.job.spans import tasks_text
 from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, State, Task
@@ -60,7 +60,7 @@ def explain(context: Context, job: StoredJob) -> Explanation:
         log, output, errors = _last_words(folder, task, node)
         if not log:
             log, output, errors = _last_words(folder, task, None)
-        told = _about_the_end(context, job, task)
+        told = _about_the_end(context, job, task, lookalikes(each.params for each in failed))
         written = context.store.run(job).job.as_written
         if job.size > 1 and written and written.shares_output:
             fix = "Put the task's index in the output file's name, to learn each task's own cause."
@@ -125,7 +125,8 @@ def _about_the_others(job: StoredJob, failed: list[Task], *, is_first_told: bool
     if not failed or not failed[0].params:
         return []
     untold = failed[1:] if is_first_told and failed[0].exit_code is not None else failed
-    told = [f"Task {failure_text(task)}." for task in untold]
+    whole = lookalikes(task.params for task in failed)
+    told = [f"Task {failure_text(task, whole)}." for task in untold]
     if more := job.counts.get("failed", 0) + job.counts.get("lost", 0) - len(failed):
         told.append(f"'gpulane status {job.id}' lists the other {more:,} with their values.")
     return told
@@ -159,11 +160,13 @@ def _headline(job: StoredJob, reason: str | None) -> str:
     return f"Job {job.id} {verbs.get(job.state, job.state)}{tally}{cause}."
 
 
-def _about_the_end(context: Context, job: StoredJob, task: Task) -> list[tuple[str, str | None]]:
-    """What the task's exit code means: sentences, each with any advice."""
+def _about_the_end(
+    context: Context, job: StoredJob, task: Task, whole: set[str]
+) -> list[tuple[str, str | None]]:
+    """What the task's exit code means: sentences, each with any advice. `whole` isn't cut."""
     if task.exit_code is None:
         return []
-    who = f"Task {task_label(task)}" if job.size > 1 or task.params else "It"
+    who = f"Task {task_label(task, whole)}" if job.size > 1 or task.params else "It"
     where = f" on {task.host}" if task.host else ""
     is_timed_out = task.exit_code == TIME_LIMIT and task.reason_code is ReasonCode.TIME_LIMIT
     if is_timed_out and (limit := (asked := context.store.run(job).job).time_s):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 
 from gpulane.job.task import Task
 
@@ -28,22 +28,29 @@ def params_text(params: Mapping[str, str], whole: Container[str] = ()) -> str:
 
 def params_texts(every: Sequence[Mapping[str, str]]) -> list[str]:
     """The text of each task's values. None is cut where that would make it look like another."""
-    pairs = {pair for params in every for pair in params.items()}
-    cut = {(name, value): params_text({name: value}) for name, value in pairs}
-    counts = Counter(cut.values())
-    whole = {value for (_, value), text in cut.items() if counts[text] > 1}
+    whole = lookalikes(every)
     return [params_text(params, whole) for params in every]
 
 
-def task_label(task: Task) -> str:
+def lookalikes(every: Iterable[Mapping[str, str]]) -> set[str]:
+    """Those of the tasks' values that would be cut to the same text as another."""
+    pairs = {pair for params in every for pair in params.items()}
+    cut = {(name, value): params_text({name: value}) for name, value in pairs}
+    counts = Counter(cut.values())
+    return {value for (_, value), text in cut.items() if counts[text] > 1}
+
+
+def task_label(task: Task, whole: Container[str] = ()) -> str:
     """The task's number and any values, as in `3 (lr=0.1)`."""
-    return f"{task.index} ({params_text(task.params)})" if task.params else str(task.index)
+    return f"{task.index} ({params_text(task.params, whole)})" if task.params else str(task.index)
 
 
-def failure_text(task: Task) -> str:
+def failure_text(task: Task, whole: Container[str] = ()) -> str:
     """How a task that failed or was lost has ended, as in `3 (lr=0.1) exited with code 1`."""
     end = "was lost" if task.state == "lost" else "failed"
-    return f"{task_label(task)} {f'exited with code {task.exit_code}' if task.exit_code else end}"
+    if task.exit_code:
+        end = f"exited with code {task.exit_code}"
+    return f"{task_label(task, whole)} {end}"
 
 
 def _value_text(text: str) -> str:

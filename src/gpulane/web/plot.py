@@ -16,7 +16,7 @@ from gpulane.web.labels import told_apart
 MOST_POINTS = 1000
 MOST_COLOURS = 6
 _MOST_TICKS = 6
-_MOST_NAMED_ROWS = 24
+_MOST_NAMED_ROWS = 60
 _MARGIN = 6  # percent
 _CLOSEST_TICKS = 14
 # The least ratio of the largest number to the smallest at which an axis may be logarithmic.
@@ -126,11 +126,14 @@ def plot_of(
 
 
 def _named(title: str, names: list[str], every: list[str]) -> tuple[Axis, list[float]]:
-    """An axis with a row for each of `every`, and the place of each of `names` on it."""
+    """An axis with a row for each of `every`, and the place of each of `names` on it.
+
+    Too many rows get no labels, since one for some would seem to stand for their neighbours.
+    """
     rows = list(dict.fromkeys(every))
     places = {name: 100 * (at + 0.7) / (len(rows) + 0.1) for at, name in enumerate(rows)}
-    labels = told_apart(rows)
-    ticks = [Tick(places[n], labels[n]) for n in rows[:: math.ceil(len(rows) / _MOST_NAMED_ROWS)]]
+    labels = told_apart(rows) if len(rows) <= _MOST_NAMED_ROWS else {}
+    ticks = [Tick(places[name], labels[name]) for name in rows if labels]
     return Axis(title, ticks), [places[name] for name in names]
 
 
