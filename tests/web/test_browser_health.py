@@ -6,15 +6,15 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.web.chromium import chromium_page
+from tests.web.hurried import open_hurried_console
 from tests.web.test_health_hours import store_some_days
-from tests.web.visitor import open_console
 
 
 @pytest.mark.pool("slurm")
 def test_a_drain_appears_by_itself_and_the_hours_are_read_by_keyboard(request, user, tmp_path):
     store_some_days(user.home)
     with chromium_page(user.bed, tmp_path) as page:
-        page.goto(open_console(user)[0].replace("/?", "/health?"))
+        page.goto(open_hurried_console(user)[0].replace("/?", "/health?"))
         nodes = page.get_by_role("region", name="Nodes of slurm")
         expect(nodes).to_contain_text("4 of 4 GPUs in service")
         user.bed.admin("scontrol update NodeName=gpu2 State=DRAIN Reason='<i>new</i> rack'")

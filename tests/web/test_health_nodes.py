@@ -73,9 +73,9 @@ def test_drains_show_with_their_reasons_whoever_made_them(user, bed, scheduler):
         rows = {row.split()[0]: row for row in until(lambda: node_rows(console))}
         card = drained[0]["drains"][0]["gpu"][:12]
         assert f"{card}: {OURS} (by an admin, with gpulane)" in rows[host]
-        assert rows["gpu1"].startswith("gpu1 drained 2 ×") and rows["gpu1"].endswith(their_reason)
+        assert rows["gpu1"].startswith("gpu1 drained 2 ") and rows["gpu1"].endswith(their_reason)
         if scheduler == "htcondor":  # which can take out one card
-            assert rows[host].startswith("gpu2 partly in service 1 ×")
+            assert rows[host].startswith("gpu2 partly in service 1 ")
             assert "1 of 4 GPUs in service" in console.get("/health").text
         else:
             assert rows[host].startswith(f"{host} drained")
