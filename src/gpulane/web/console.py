@@ -51,6 +51,7 @@ class Console:
         self.usage = Usage()
         self.checkups = Checkups(os.path.join(Home.find().state, "health"))
         self.used_namespaces: dict[str, frozenset[str]] = {}  # by target
+        self.change_counts: dict[str, int] = {}  # of each target's Deployments and other objects
         self._deployments: dict[tuple[str, str | None], Deployments] = {}
         self._messages: dict[str, list[Message]] = {}
         self._lock = threading.Lock()

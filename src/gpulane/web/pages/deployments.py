@@ -21,7 +21,6 @@ _OBJECTS_FRESH_S = 5
 _SEARCH_FRESH_S = 60  # a search asks about every kind
 _PATIENCE_S = 1
 _SEARCH_PATIENCE_S = 120
-_LINES = ("deployments", "logs", "sightings", "search", "objects", "preview")
 
 
 class ChosenNamespace:
@@ -59,13 +58,13 @@ class ChosenNamespace:
             with self._console.deployments(self.on, self.namespace) as deployments:
                 return work(deployments)
 
-        return self._console.questions.ask((self.on, line), (self.namespace, key), put, fresh_s)
+        whole_key = self._console.change_counts.get(self.on, 0), self.namespace, key
+        return self._console.questions.ask((self.on, line), whole_key, put, fresh_s)
 
     def changed(self, namespaces: Iterable[str | None] = ()) -> None:
-        """Make the next page ask the cluster again, after a change in these namespaces."""
+        """Drop every answer from before a change, which was made in these namespaces."""
         self._console.used_namespaces[self.on] = self.used.union(filter(None, namespaces))
-        for line in _LINES:
-            self._console.questions.expire((self.on, line))
+        self._console.change_counts[self.on] = self._console.change_counts.get(self.on, 0) + 1
 
 
 def current(question: Question[T], patience_s: float = _PATIENCE_S) -> LatestAnswer[T]:
