@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -79,7 +80,8 @@ def test_a_fresh_install_is_small_and_runs_the_example(
 
     # Add the console, in the tutorial's words or else in the refusal's.
     if installer == "pip":
-        env |= {"WHEEL": str(wheel), "REPOSITORY": REPOSITORY.as_uri()}
+        # After "NAME @", pip 23 takes only a URL that has a host.
+        env |= {"WHEEL": str(wheel), "REPOSITORY": f"file://localhost{quote(str(REPOSITORY))}"}
         env |= {"PIP_PYTHON": str(programs / "python"), "PATH": f"{PROGRAMS}:{env['PATH']}"}
         run("bash", "-c", tutorial_command(source), cwd=tmp_path, env=env)
     else:
