@@ -42,7 +42,9 @@ def node_rows(console, **query):
     """The text of each row of nodes."""
     page = console.get("/health", **query)
     tables = "".join(re.findall(r'<table [^>]*class="nodes.*?</table>', page.html, re.S))
-    return [_plain(row) for row in re.findall(r'<tr>\s*<th scope="row".*?</tr>', tables, re.S)]
+    return [
+        _plain(row) for row in re.findall(r'<tr [^>]*>\s*<th scope="row".*?</tr>', tables, re.S)
+    ]
 
 
 def cards(user):
@@ -134,7 +136,7 @@ def test_a_thousand_nodes_come_with_trouble_first_and_each_on_one_page():
     while pages[-1].next:
         pages.append(NodeTable(hosts, "", pages[-1].next))
     rows = [row for page in pages for row in page.rows]
-    assert len(pages) == 4 and pages[0].size == 1000 and pages[0].cards["in service"] == 3600
+    assert len(pages) == 5 and pages[0].size == 1000 and pages[0].cards["in service"] == 3600
     assert (rows[0].names, rows[0].standing.state) == ("rack[00-39]", "down")
     assert (rows[-1].names, rows[-1].standing.state) == ("ok[000-899]", "in service")
     assert sorted(name for row in rows for name in row.hosts) == sorted(h.host for h in hosts)

@@ -3,10 +3,14 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from gpulane.errors import Unreachable
+from gpulane.schedulers.local.target import LocalTarget
+from gpulane.web.console import Console
+from gpulane.web.pages.job import _why
 from gpulane.web.questions import Question, Questions
 from tests.harness import PATIENCE_S, until
 
@@ -128,3 +132,25 @@ def test_an_answer_from_an_earlier_visit_is_not_current_while_it_is_asked_again(
     assert not ask_after(6).is_old
     meanwhile = ask_after(3600)
     assert meanwhile.value and meanwhile.is_old and not meanwhile.is_current
+
+
+def test_why_a_job_failed_is_asked_again_only_while_its_target_is_silent(user, monkeypatch):
+    job = user.submit("--", "false")
+    user.until_state(job, "failed")
+    answers = [Unreachable("no answer"), ["its node had rebooted"]]
+    monkeypatch.setenv("GPULANE_HOME", str(user.home))
+    monkeypatch.setattr(LocalTarget, "explain", Mock(side_effect=answers))
+    console = Console("local")
+    visit = SimpleNamespace(console=console, client=console.client)
+
+    def reasons_much_later():
+        question = _why(visit, console.client.status(job, refresh=False))
+        reasons = question.answer(PATIENCE_S).value.reasons
+        question.answered -= 3600
+        return reasons
+
+    with console.client:
+        assert "local can't be asked for more: no answer" in reasons_much_later()
+        assert "its node had rebooted" in reasons_much_later()
+        assert "its node had rebooted" in reasons_much_later()
+    assert LocalTarget.explain.call_count == 2

@@ -40,7 +40,8 @@ def console(user):
 def submit(console, **fields):
     """Send the form, and give the new job's id."""
     page = console.post("/jobs/new", fields)
-    assert (found := re.search(r"Submitted job (\d+)", page.text)), page.text
+    found = re.search(r"Submitted job (\d+)", page.text)
+    assert found, page.text
     return found[1]
 
 

@@ -131,6 +131,7 @@ class Explanation(Struct, frozen=True, kw_only=True):
     tasks: tuple[Task, ...] = ()  # the first few that failed or were lost; `log` is the first's
     log: str | None = None  # the path of the log that `log_tail` ends
     log_tail: str | None = None
+    stale: bool = False  # the target didn't answer, so its own account is missing
 
 
 class ShownGpus(Struct, frozen=True, kw_only=True):

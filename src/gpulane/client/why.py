@@ -88,9 +88,11 @@ def explain(context: Context, job: StoredJob) -> Explanation:
     goes_on = not (job.has_ended or job.is_cancelled)
     if failed and goes_on and context.target(job.target).may_overlap(job):
         fixes.append(f"'gpulane retry {job.id} --task {failed[0].index}' runs that task again now.")
+    is_stale = False
     try:
         reasons += context.target(job.target).explain(job)
     except Unreachable as error:
+        is_stale = True
         reasons.append(f"{job.target.name} can't be asked for more: {error.message}")
     if job.state == "pending" and not job.after and job.reason_code is not ReasonCode.HELD:
         fixes.append(f"{_where_to_look(context, job)}A smaller request may start sooner.")
@@ -102,6 +104,7 @@ def explain(context: Context, job: StoredJob) -> Explanation:
                 f"'gpulane rerun {job.id}' takes today's."
             )
     return Explanation(
+        stale=is_stale,
         id=job.id,
         state=job.state,
         simulated=job.simulated,

@@ -14,7 +14,7 @@ from gpulane.gpu.card import Gpu, Host
 from gpulane.gpu.service import Service, card_service, host_service
 
 _WORST_FIRST: tuple[Service, ...] = get_args(Service)
-_PAGE_ROWS = 20
+_PAGE_ROWS = 15
 _MOST_SPELT_OUT = 4  # more nodes in a row are written as ranges
 _DRAINERS = {
     "command": "by an admin, with gpulane",

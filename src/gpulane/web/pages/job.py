@@ -32,6 +32,7 @@ _CHUNK_BYTES = 1 << 18
 _TIMELINE_TASKS = 200
 _HINTS_UP_TO = 200  # tasks, since hints need them all to be read
 _FOR_GOOD = float("inf")
+_AFTER_SILENCE = 12  # the pace of asking a target that didn't answer why an ended job failed
 _DOWNLOAD_PATIENCE_S = 600
 # The parts of a query that say where the user is.
 _PLACE = (
@@ -154,11 +155,16 @@ def _why(visit: Visit, job: JobStatus) -> Question[Explanation] | None:
     """Ask why the job waits or failed, if it does either."""
     if job.state in ("succeeded", "cancelled") or (job.state == "running" and not job.reason):
         return None
+    key = "why", job.id, job.state, job.ended
+    known: Explanation | None = visit.console.questions.known(job.target, key)
+    pace = _FOR_GOOD if job.has_ended else 3
+    if job.has_ended and known and known.stale:
+        pace = _AFTER_SILENCE
     return visit.console.ask(
         job.target,
-        ("why", job.id, job.state, job.ended),
+        key,
         lambda: visit.client.why(job.id, refresh=False),
-        pace=_FOR_GOOD if job.has_ended else 3,
+        pace=pace,
     )
 
 
