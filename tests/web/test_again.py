@@ -147,3 +147,19 @@ def test_a_job_whose_target_and_folder_are_gone_still_opens(user, console):
     page, action, form = opened(console, "1")
     assert "The target of job 1, old, is gone." in page.text and form["on"] == "local"
     assert [*console.post(action, form).errors()] == ["form-workdir"]
+
+
+def test_a_job_that_has_its_targets_defaults_in_it_gets_them_once(user, console):
+    user.gpulane("targets", "add", "own", "--scheduler", "local")
+    settings = user.home / "targets.yaml"
+    text = re.sub(
+        r"(?m)^( +)scheduler.*", r"\g<0>\n\1defaults: {setup: echo set}", settings.read_text()
+    )
+    settings.write_text(text)
+    assert user.gpulane("run", "--on", "own", "--", "true").stdout == "set\n"
+    [origin] = user.home.glob("jobs/1-*/origin.json")
+    origin.unlink()  # 0.1.0 wrote none
+    page, action, form = opened(console, "1")
+    assert "with that target's defaults" in page.text and form["setup"] == "echo set"
+    console.post(action, form)
+    assert user.gpulane("logs", "-f", "2").stdout == "set\n"

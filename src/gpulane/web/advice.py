@@ -75,9 +75,6 @@ _REWORDED = {
         r"with --on. \1 '\2'"
     ),
     r"(?:add|try this with) --simulate T4:2": "start the console as 'gpulane ui --simulate T4:2'",
-    r"name a target with --kubeconfig": (
-        "run 'gpulane targets add NAME --scheduler kubernetes --kubeconfig FILE'"
-    ),
     r"--force(?= also serves for a QoS)": "Adding --force",
     r"(?<=\. )--env(?= NCCL_IB_DISABLE)": "Adding --env",
     r"a shorter 'time', and --resume": "a shorter --time and --resume",

@@ -42,7 +42,8 @@ def load(paths: str, context: str | None) -> tuple[SingleConfig, Plugin | None]:
     if not files:
         raise Unreachable(
             f"there is no kubeconfig at {paths}",
-            fix="Set KUBECONFIG, or name a target with --kubeconfig.",
+            fix="Set KUBECONFIG, or run "
+            "'gpulane targets add NAME --scheduler kubernetes --kubeconfig FILE'.",
         )
     try:
         merged = _merged(files)
