@@ -106,7 +106,7 @@ def test_long_paths_are_told_apart_wherever_they_are_cut(user, page):
     user.gpulane(
         "run", "--sweep", f"data={','.join(paths)}", "--output=m.json", "-c", script, code=1
     )
-    assert re.findall("|".join(words), user.gpulane("status", "1").stdout) == words
+    assert re.findall(r"data=.*(cats|dogs|owls)", user.gpulane("status", "1").stdout) == words
     for path in paths:
         user.submit("--name", path, "--", "true")
     visit(page, user, "/jobs/1")

@@ -1,7 +1,9 @@
 """The labels, plots and previews of a job's pages, on any input."""
 
 import math
+import re
 import zlib
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given, settings
@@ -13,6 +15,7 @@ from gpulane.gpu.card import Holder
 from gpulane.job.model import Job
 from gpulane.job.task import Task
 from gpulane.web.labels import LONGEST, told_apart, value_labels
+from gpulane.web.mentions import JobLinks
 from gpulane.web.pages.gpus import job_behind
 from gpulane.web.plot import MOST_POINTS, plot_of
 from gpulane.web.previews import TEXT_BYTES, FilePreview, preview_of, start_of
@@ -160,3 +163,21 @@ def test_a_holder_is_known_by_the_scheduler_s_id_alone(held, native_id, is_own):
     fields |= {"target": "hpc", "state": "running", "simulated": False, "submitted": 0}
     job = JobStatus(id="1", native_id=native_id, counts={}, **fields)
     assert (job_behind(Holder(user="kim", job=held, text=""), [job]) is job) == is_own
+
+
+@pytest.mark.parametrize(
+    ("message", "ids"),
+    [
+        ("Of those that fit: 1 held by job 4; 1 kept for job 12", ["4", "12"]),
+        ("it follows job 3, 4", ["3", "4"]),
+        ("It waits for job 3 and job 4 to succeed.", ["3", "4"]),
+        ("job 3, which it follows, did not succeed", ["3"]),
+        ("job 5 may have written m.json too", ["5"]),
+        ("scheduling info: job 4 dropped because it is full", []),
+        ("The lock is held by job 4 (train) of kim", []),
+    ],
+)
+def test_only_gpulane_s_own_mentions_of_a_job_are_links(message, ids):
+    client = SimpleNamespace(status=lambda id, **_: SimpleNamespace(id=id, name="<b>", size=1))
+    links = JobLinks(SimpleNamespace(client=client, url=lambda path, task: path))
+    assert re.findall(r'"/jobs/(\d+)">job \1 \(&lt;b&gt;\)</a>', links.within(message)) == ids
