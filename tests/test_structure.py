@@ -50,7 +50,7 @@ NAMED_ELSEWHERE = {
         *("__init__.py", "client/api.py", "cli/catalog.py"),
         *("cli/commands/deploy.py", "cli/commands/deployments.py"),
         *("web/console.py", "web/rendering.py", "web/templates/deployments.html"),
-        *("web/pages/deployment.py", "web/pages/deployments.py"),
+        *("web/pages/deployment.py", "web/pages/deployments.py", "web/pages/new_deployment.py"),
     },
 }
 

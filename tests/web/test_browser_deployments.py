@@ -80,6 +80,12 @@ def paste(page, typed):
     click(page, "button", "Create")
 
 
+def reload_until(page, selector):
+    """Without scripts, a page that is still asking the cluster stays so."""
+    page.wait_for_load_state()
+    until(lambda: page.locator(selector).count() or not page.reload(), selector)
+
+
 def stored(space, reference):
     return json.loads(space.kubectl("get", reference, "-o=json"))
 
@@ -90,11 +96,12 @@ def test_a_missing_image_is_corrected_in_the_filled_form_and_the_result_managed(
     command = "trap exit TERM; echo serving $MODE; httpd -f -p 8000 & wait"
     typed = {"Image": "No/Such:1", "Command": command, "Port": "8000", "Environment": "MODE=$(a)"}
     fill(page, Name="web", **typed)
-    for wrong, error in {"0": "0 is outside the limits", "1.5": "not a whole number"}.items():
-        fill(page, GPUs=wrong)
+    fill(page, GPUs="0", Replicas="1.5")
+    with page.expect_navigation():
         click(page, "button", "Create")
-        expect(page.get_by_label("GPUs")).to_have_accessible_description(re.compile(error))
-    fill(page, GPUs="1")
+    for label, error in {"GPUs": "0 is outside the limits", "Replicas": "not a whole"}.items():
+        expect(page.get_by_label(label)).to_have_accessible_description(re.compile(error))
+    fill(page, GPUs="1", Replicas="1")
     expect(page.locator("#preview")).to_contain_text("nvidia.com/gpu")
     click(page, "button", "Create")
     expect(page.locator("#trouble")).to_contain_text("No/Such:1 can't be pulled")
@@ -142,11 +149,13 @@ def test_a_deployment_that_was_deleted_is_gone(user, space, page):
     ).new_page()
     listing.goto(page.url)
     click(listing, "link", "Deployments")
+    reload_until(listing, "#deployment-by-yaml")
     expect(listing.locator("#deployment-by-yaml .number")).to_have_text(["1"] * 5)
 
     space.kubectl("delete", "deployment", "by-yaml")
     expect(page.get_by_role("heading", name="It is gone")).to_be_visible()
     click(listing, "link", "by-yaml")
+    reload_until(listing, "#gone")
     for each in (page, listing):
         expect(each.locator("#state")).to_have_text("gone")
         expect(each.locator("main .good, #counts, #pods, #changes")).to_have_count(0)
@@ -233,7 +242,13 @@ def test_a_name_in_use_is_replaced_only_when_asked_to_even_without_scripts(user,
             plain.get_by_label("Image").press("Enter")
         expect(question.locator("ins", has_text="image: mine:1")).to_be_visible()
     click(plain, "button", "Replace")
+    reload_until(plain, "#facts")
     expect(plain.locator("#facts")).to_contain_text("mine:1")
+    expect(plain.get_by_role("button", name="Delete")).to_have_count(0)
+    click(plain, "link", "Delete…")
+    click(plain, "button", "Delete")
+    expect(plain.get_by_text("Deleted web.")).to_be_visible()
+    assert space.names("deployments") == []
     plain.context.close()
 
 
@@ -280,7 +295,9 @@ def test_each_failure_shows_its_cause_and_its_container_s_log(user, space, page)
     probe = {"tcpSocket": {"port": 8000}, "periodSeconds": 1}
     serve = "echo on 9000; httpd -f -p 9000"
     lacking = {"envFrom": [{"secretRef": {"name": "absent"}}]}
+    once = f"mkdir /dev/shm/ran 2>&- && echo first && exit 5; echo second; {IDLE}"
     manifests = [
+        deployment("again", container("main", once)),
         deployment("exits", container("main", "echo no model; exit 3", resources=ONE_GPU)),
         deployment("init", container("main"), initContainers=[container("get", "echo 404; false")]),
         deployment(
@@ -294,6 +311,12 @@ def test_each_failure_shows_its_cause_and_its_container_s_log(user, space, page)
     ]
     user.gpulane("deploy", "-", "--no-wait", input=text(*manifests))
     enter(page, user)
+    visit(page, "again")
+    expect(page.locator("#state")).to_have_text("not steady")
+    expect(page.locator("#trouble")).to_contain_text("exit code 5 and was restarted")
+    expect(page.locator("#log pre")).to_have_text("first")
+    click(page, "link", "Latest run")
+    expect(page.locator("#log pre")).to_have_text("second")
     for name, cause, log in [
         ("secret", "Create the Secret absent", None),
         ("typo", 'container main can\'t start: exec: "pyhton"', None),
@@ -309,3 +332,5 @@ def test_each_failure_shows_its_cause_and_its_container_s_log(user, space, page)
         assert not re.search(r"nvidia-smi fails|--memory", page.locator("main").text_content())
     page.get_by_role("navigation", name="Containers").get_by_role("link", name="main").click()
     expect(page.locator("#log pre")).to_have_text("fine")
+    click(page, "link", "Correct it")
+    expect(page.get_by_role("textbox", name="YAML")).to_have_value(re.compile("memory: 50Mi"))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from starlette.responses import Response
 
 from gpulane import NoSuchObject, WouldReplace
@@ -10,14 +12,14 @@ from gpulane.job.units import counted
 from gpulane.web.forms import Field, Form
 from gpulane.web.pages.deployment_pods import PodsPanel
 from gpulane.web.pages.deployments import ChosenNamespace, current
-from gpulane.web.pages.new_deployment import TAKEN
+from gpulane.web.pages.new_deployment import TAKEN, number_field
 from gpulane.web.visit import Visit, failure, route
 
 OBJECT_PATHS = ("/deployment/{name}", "/object/{kind}/{name}")
 _SCALE = (Field("replicas", "Replicas", kind="number"),)
 _EXPOSE = (
-    Field("port", "Port", kind="number"),
-    Field("target_port", "Container port", kind="number"),
+    number_field("port", "Port"),
+    number_field("target_port", "Container port"),
     Field("type", "Type", default="ClusterIP"),
 )
 
@@ -86,11 +88,13 @@ def scale(visit: Visit) -> Response:
 
 def expose(visit: Visit) -> Response:
     it, form = ChosenObject(visit), Form(_EXPOSE, visit.form, "expose")
-    port, target_port, kind = (text.strip() for text in form.typed.values())
+    values: dict[str, Any] = form.values()
+    if form.errors:
+        return show(visit, form)
     consent = visit.form.get("replace", False)
     try:
         with it.place.open() as deployments:
-            deployments.expose(it.name, port, target_port=target_port, type=kind, replace=consent)
+            deployments.expose(it.name, **values, replace=consent)
     except WouldReplace as question:
         return show(visit, form, question)
     except GpulaneError as error:

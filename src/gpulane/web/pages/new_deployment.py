@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from starlette.responses import Response
 
 from gpulane import WouldReplace
 from gpulane.errors import GpulaneError
+from gpulane.schedulers.kubernetes.deployments.manifests import (
+    checked_image,
+    checked_name,
+    checked_number,
+)
 from gpulane.web.forms import Field, Form, assignments
 from gpulane.web.pages.deployments import ChosenNamespace, current, path_of
 from gpulane.web.questions import LatestAnswer
@@ -18,18 +24,28 @@ from gpulane.web.visit import Visit, route
 if TYPE_CHECKING:
     from gpulane import Deployed, Deployments
 
+
+def number_field(
+    name: str, label: str, hint: str = "", example: str = "", default: str = ""
+) -> Field:
+    """A field that checks its own limits, so that a form shows all its errors at once."""
+    return Field(name, label, hint, example, "number", partial(checked_number, name=name), default)
+
+
 # The tone of a request that the cluster took. Only the state that follows from it may be green.
 TAKEN = "busy"
 SETTINGS = (
-    Field("replicas", "Replicas", kind="number", default="1"),
-    Field("image", "Image", example="nvidia/cuda:12.4.1-base-ubuntu22.04", kind="code"),
+    number_field("replicas", "Replicas", default="1"),
+    Field("image", "Image", "", "nvidia/cuda:12.4.1-base-ubuntu22.04", "code", checked_image),
     Field("command", "Command", "Runs in a shell. Leave it empty for the image's own", kind="box"),
-    Field("gpus", "GPUs", "For each replica: 1 or more", "", "number", default="1"),
-    Field("port", "Port", "A Pod is ready once it listens here", "8000", "number"),
+    number_field("gpus", "GPUs", "For each replica: 1 or more", default="1"),
+    number_field("port", "Port", "A Pod is ready once it listens here", "8000"),
     Field("env", "Environment", "One NAME=VALUE to a line", "MODE=fast", "box", assignments),
 )
 _PREVIEW_PATIENCE_S = 1.5
-_NAME = Field("name", "Name", "Lower-case letters, digits and dashes", "inference")
+_NAME = Field(
+    "name", "Name", "Lower-case letters, digits and dashes", "inference", read=checked_name
+)
 _YAML = Field("YAML", "YAML", "One or more objects of any kind", "kind: Deployment", "file")
 _FORCE = Field("force", "Create it even if no node can run it today", kind="flag")
 _NEEDED = {

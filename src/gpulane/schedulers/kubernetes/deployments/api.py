@@ -130,7 +130,10 @@ class Deployments:
         if (file is None) == (text is None):
             raise BadInput("give either a file or text")
         source = read_text(file) if file else _pasted(text or "")
-        return self._send(manifests.from_yaml(source), replace, force, dry_run)
+        drafts = manifests.from_yaml(source)
+        for draft in drafts:
+            applied.make_findable(draft.manifest)
+        return self._send(drafts, replace, force, dry_run)
 
     def editable(self, name: str) -> EditableObject:
         """A deployment or KIND/NAME as it is now, for `update` or `edit`."""

@@ -1,4 +1,4 @@
-"""Find the objects that gpulane applied. The server notes who wrote each, so none needs a label."""
+"""Find the objects that gpulane applied. The server notes who wrote each field."""
 
 from __future__ import annotations
 
@@ -14,9 +14,18 @@ from gpulane.schedulers.kubernetes.deployments.reports import AppliedObject, NoS
 from gpulane.schedulers.kubernetes.jobs import labels
 
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
+_HEADING = ("apiVersion", "kind", "metadata")
 _NEVER_APPLIED = ("Event", "Node", "ControllerRevision")  # and there are many of each
 # Leaves out the Pods that controllers make, which are most of a large cluster's objects.
 _UNCONTROLLED = "!pod-template-hash,!controller-revision-hash,!job-name"
+
+
+def make_findable(manifest: Manifest) -> None:
+    """Give an object that has only a name an annotation. The server notes no writer otherwise."""
+    metadata = manifest["metadata"]
+    content = [value for key, value in manifest.items() if key not in _HEADING]
+    if not any([*content, metadata.get("labels"), metadata.get("annotations")]):
+        metadata["annotations"] = {"gpulane/applied": "true"}
 
 
 def find(cluster: ApiServer, reference: str) -> Manifest:
