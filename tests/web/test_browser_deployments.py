@@ -309,8 +309,9 @@ def test_each_failure_shows_its_cause_and_its_container_s_log(user, space, page)
         deployment("secret", container("main", **lacking)),
         deployment("typo", container("main") | {"command": ["pyhton"]}),
     ]
-    user.gpulane("deploy", "-", "--no-wait", input=text(*manifests))
     enter(page, user)
+    paste(page, text(*manifests))
+    expect(page.get_by_text("Sent Deployment again")).to_be_visible()
     visit(page, "again")
     expect(page.locator("#state")).to_have_text("not steady")
     expect(page.locator("#trouble")).to_contain_text("exit code 5 and was restarted")
