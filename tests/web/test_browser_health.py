@@ -20,10 +20,11 @@ def test_a_drain_appears_by_itself_and_the_hours_are_read_by_keyboard(request, u
         user.bed.admin("scontrol update NodeName=gpu2 State=DRAIN Reason='<i>new</i> rack'")
         request.addfinalizer(lambda: user.bed.admin("scontrol update NodeName=gpu2 State=RESUME"))
 
-        page.get_by_role("link", name="local", exact=True).press("Enter")
-        page.get_by_role("link", name="7 days").press("Enter")
+        for choice, query, total in (("local", "on=local", "160.0"), ("7 days", "days=7", "150.0")):
+            page.get_by_role("link", name=choice, exact=True).press("Enter")
+            page.wait_for_url(re.compile(query))
+            expect(page.get_by_role("definition").first).to_have_text(total)
         chart = page.get_by_role("img", name=re.compile("GPU hours on each day.*The most were"))
-        expect(page.get_by_role("definition").first).to_have_text("150.0")
         busy, simulated = (chart.locator(f"rect.{kind}").first for kind in ("busy", "simulated"))
         fills = {bar.evaluate("bar => getComputedStyle(bar).fill") for bar in (busy, simulated)}
         assert len(fills) == 2 and busy.bounding_box()["height"] > 0
