@@ -24,6 +24,7 @@ PAGES = [
     for page in sorted(ROOT.glob(pattern))
     if page.name != "hardware-report.md"  # which `make test-hardware` leaves
 ]
+MOST_WORDS_IN_A_CELL = 45
 
 
 def blocks(language, marker=""):
@@ -115,3 +116,67 @@ def test_the_testbed_s_page_lists_every_site():
     page = (ROOT / "docs/testbed.md").read_text()
     sites = [(name, site) for name in pools.names() for site in pools.find(name).sites]
     assert [each for each in sites if not re.search("`{}`.*`{}`".format(*each), page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_commands_and_flags_within_a_sentence_exist(page, capsys):
+    text = " ".join(page.read_text().split())
+    for command, rest in re.findall(r"`gpulane ([a-z]+(?: [a-z]+)?)\b([^`&|]*)", text):
+        with pytest.raises(SystemExit, match="0"):
+            parse_command([*command.split(), "--help"], argparse.Namespace())
+        known = re.findall(r"--[a-z-]+", capsys.readouterr().out)
+        used = re.findall(r"--[a-z-]+", rest.partition(" -- ")[0])
+        assert set(used) <= set(known), command + rest
+
+
+def sentences(text):
+    """Those of the prose, with each heading and each row of a table as one."""
+    prose = re.sub(r"(?ms)^```.*?^```", "", text)
+    return [
+        " ".join(each.split()) for each in re.split(r"(?<=\.) (?=[A-Z])|\.\n|\n(?=[\n|#-])", prose)
+    ]
+
+
+def tells_what_has_run(sentence):
+    has_run = r"\b(has|have|had)(n't| not| never| also| only| yet)* (run|been (run|tested|tried))\b"
+    on_what = r"\b(real|hardware|stand-ins?|simulated|mock|against|what has)\b"
+    return bool(
+        re.search(r"(?i)\bpassed once\b", sentence)
+        or (re.search(has_run, sentence, re.I) and re.search(on_what, sentence, re.I))
+    )
+
+
+@pytest.mark.parametrize(
+    ("sentence", "tells"),
+    [
+        ("No output has run on a real GPU node.", True),
+        ("## What has run where", True),
+        ("It hasn't been tried on real cards.", True),
+        ("The console has run in Chromium against Slurm.", True),
+        ("This passed once on Slurm 24.11.", True),
+        ("The sampler starts only for a task that has run for half a second.", False),
+        ("`make test-hardware` runs gpulane on a real card.", False),
+    ],
+)
+def test_a_sentence_on_what_has_run_is_recognised(sentence, tells):
+    assert any(map(tells_what_has_run, sentences(f"First.\n{sentence}\n\nLast."))) == tells
+
+
+def test_only_two_pages_say_what_has_run_on_real_hardware():
+    allowed = (ROOT / "README.md", ROOT / "docs/versions.md")
+    assert [
+        f"{page.name}: {sentence}"
+        for page in PAGES
+        for sentence in sentences(page.read_text())
+        if page not in allowed and tells_what_has_run(sentence)
+    ] == []
+
+
+def test_no_table_cell_holds_a_paragraph():
+    assert [
+        f"{page.name}: {cell}"
+        for page in PAGES
+        for row in re.findall(r"(?m)^ *\|.*", page.read_text())
+        for cell in re.split(r"(?<!\\)\|", row)
+        if len(cell.split()) > MOST_WORDS_IN_A_CELL
+    ] == []
