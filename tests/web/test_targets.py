@@ -26,6 +26,7 @@ POOLS = {
 FAILS_ONCE = (
     'echo "attempt $GPULANE_ATTEMPT on $GPULANE_GPU_UUIDS"; '
     "[ $GPULANE_ATTEMPT = 2 ] || { echo unlucky >&2; exit 7; }; "
+    "sleep 1; "  # times may be whole seconds, and the job must have some GPU hours
     r"cat in.txt >out.bin; printf '\0\377' >>out.bin"
 )
 WRITTEN = "grüß\n".encode() + b"\0\xff"
