@@ -263,6 +263,39 @@ def test_a_card_that_only_a_deep_test_fails_is_drained_alone(user, bed):
     assert "deep.memory" in check_of(after, "advertised", "fail")["message"]
 
 
+@POOLS["gridengine"]
+def test_a_queue_that_its_calendar_has_closed_is_no_fault(user, bed):
+    bed.admin(r"""
+        printf 'calendar_name off\nyear NONE\nweek mon-sun=off\n' >/run/off
+        qconf -sq cuda.q | sed 's/^qname.*/qname night.q/' >/run/night
+        qconf -Acal /run/off; qconf -rattr queue calendar off cuda.q@gpu1""")
+    try:
+        report = verify(user)
+        bed.admin("qconf -Aq /run/night; qconf -rattr queue slots 4 night.q@gpu1")
+        until(lambda: "drained" not in user.gpulane("gpus").stdout, "the night's queue to serve")
+    finally:
+        bed.admin(
+            "qconf -purge queue calendar cuda.q@gpu1; qconf -dcal off; qconf -dq night.q || :"
+        )
+    assert report["partial"] and report["counts"]["drained"] == report["counts"]["proved"] == 2
+    assert ("advertised", "gpu1") in having(report, "skip")
+
+
+@POOLS["gridengine"]
+def test_a_drain_that_reservations_pass_says_so(user, bed):
+    file = bed.env["TEST_CLUSTER"]
+    bed.admin(r"""
+        printf 'name lab\noticket 0\nfshare 0\nacl NONE\nxacl NONE\n' >/run/lab
+        qconf -Aprj /run/lab; qconf -aattr exechost projects lab gpu2""")
+    user.gpulane("targets", "add", "lab", "--scheduler=gridengine", "--project=lab", "--no-trial")
+    try:
+        with returned(user, file, "gpu2"), broken(bed, "dead-gpu"):
+            report = verify(user, "--on=lab", "--host=gpu2", "--drain", file, code=1)
+    finally:
+        bed.admin("qconf -dattr exechost projects lab gpu2; qconf -dprj lab")
+    assert "qmod -d '*@gpu2'" in check_of(report, "drain", "warn")["message"]
+
+
 @POOLS["slurm"]
 def test_drains_keep_to_the_cap_and_need_the_right_file(user, bed):
     text = bed.run(["cat", bed.env["TEST_CLUSTER"]]).stdout

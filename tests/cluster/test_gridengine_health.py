@@ -7,6 +7,7 @@ from tempfile import mkdtemp
 import pytest
 
 import testbed
+from gpulane.schedulers.gridengine.setup.cell import READ_CELL, SgeCell
 from gpulane.schedulers.gridengine.setup.health.node import RUN
 from testbed.batch import CARDS
 from testbed.hosts import describe_gpus
@@ -147,6 +148,20 @@ def test_a_drain_holds_for_advance_reservations(admin):
     admin.root(f"qrdel {reservation}")
 
 
+def test_a_drains_project_is_told_from_the_sites_own(admin):
+    admin.root(r"""
+        printf 'name own\noticket 0\nfshare 0\nacl NONE\nxacl NONE\n' >/run/own
+        qconf -Aprj /run/own; qconf -aattr exechost projects own gpu1""")
+    admin.node("drain", "gpu2", "--reason", "a new fan")
+    cell = SgeCell.parse(admin.root(READ_CELL))
+    assert [cell.objects[f"host {host}"]["projects"] for host in CARDS] == ["own", "NONE"]
+    # The admin replaces the list, and lifts the drain by hand but for its project.
+    admin.root("qconf -rattr exechost projects own gpu2; qconf -drqs gpulane_command_gpu2")
+    assert admin.drained() == {}
+    admin.root("qconf -rattr exechost projects NONE gpu1 gpu2")
+    admin.root("qconf -dprj own,gpulane_command_gpu2")
+
+
 def test_a_drains_project_lets_nobody_in_where_jobs_need_one(admin):
     admin.root(r"""
         mkdir -p /run/conf; qconf -sconf >/run/conf/global; qconf -au nobody staff,guests
@@ -162,6 +177,8 @@ def test_a_drains_project_lets_nobody_in_where_jobs_need_one(admin):
     assert "qmod -d '*@gpu2'" in admin.node("drain", "gpu2", "--reason", "a new fan").stderr
     assert admin.root("qconf -sprjl") == "lab\n"
     admin.node("return", "gpu2")
+    sliced = admin.write("sliced.yaml", FILE.replace('"A100:2"', '"A100-40GB:2", mig: [3g.20gb]'))
+    assert sum("qmod -d '*@gpu2'" in text for text in admin.plan(sliced)["warnings"]) == 1
     admin.root("""
         qconf -dattr exechost projects lab gpu2
         sed -i 's/^enforce_project.*/enforce_project false/' /run/conf/global

@@ -22,6 +22,7 @@ from gpulane.gpu.drain import Drain, is_among
 
 InService = Literal["in_service", "drained"]
 LONGEST_REASON = 500
+WARNING = "warning: "  # how a warning begins among the lines of progress
 _LISTING_S = 15
 
 
@@ -92,7 +93,7 @@ class Nodes:
         known = len(self._setup.warnings)
         self._on_all(drain)
         for warning in self._setup.warnings[known:]:
-            self._say(f"warning: {warning}")
+            self._say(WARNING + warning)
 
     def bring_back(self, gpu: str | None, options: Options) -> None:
         """Lift each host's drains, or that card's, if the cards pass. Raises StepFailed."""

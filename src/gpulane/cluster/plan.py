@@ -88,6 +88,7 @@ def completed(setup: Setup, installs: dict[str, Stage], phases: list[Phase]) -> 
         f"{hosts} is out of service ({reason}), and stays so"
         for reason, hosts in by_text(reasons).items()
     ]
+    setup.warnings += setup.drain_warnings(drained)
     return phases
 
 

@@ -195,6 +195,10 @@ class Setup:
 
     # Hooks for draining. An intake is what lets jobs onto a host: its daemon, say, or a queue.
 
+    def drain_warnings(self, hosts: Iterable[str]) -> Iterable[str]:
+        """The plan's warnings about jobs that a drain of these hosts won't keep out."""
+        return ()
+
     def open_intakes(self, host: str) -> list[str]:
         """The names of the intakes that a drain must close. Empty if the host takes no jobs."""
         return []

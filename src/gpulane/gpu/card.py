@@ -51,7 +51,7 @@ class Gpu(Struct, frozen=True, kw_only=True):
     holder: str | None = None  # who holds it, or what is wrong with it
     holders: tuple[Holder, ...] = ()  # the jobs on it, as far as they can be seen
     drained: bool = False  # it is unhealthy only as someone has taken it out of service
-    kept_back: bool = False  # that is the site's lasting configuration, and no drain to lift
+    kept_back: bool = False  # that is the site's own configuration or calendar, and no drain
     held_by: tuple[tuple[str, int], ...] = ()  # your own tasks on it, as job id and task index
     used_mib: int | None = None
     utilization: int | None = None  # percent

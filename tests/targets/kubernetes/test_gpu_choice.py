@@ -10,7 +10,7 @@ from gpulane.errors import Refused
 from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job
 from gpulane.launch.site import Run
-from gpulane.schedulers.kubernetes import card_labels, devices, trouble
+from gpulane.schedulers.kubernetes import card_labels, devices, nodes, trouble
 from gpulane.schedulers.kubernetes.card_labels import GKE, KARPENTER_AWS, MACHINE, PRODUCT
 from gpulane.schedulers.kubernetes.jobs import job_manifest, steering
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
@@ -257,6 +257,33 @@ def test_kueue_may_admit_a_sweep_in_part():
     )
     # Kueue refuses the annotation on a Job of one Pod.
     assert least(None, array=20) is least(None, array=20, max_parallel=1, native=queued) is None
+
+
+@pytest.mark.parametrize(
+    ("taint", "is_drain"),
+    [
+        ("nvidia.com/gpu=present", False),
+        ("node.kubernetes.io/gpu=true", False),
+        ("node.kubernetes.io/instance-type=g4dn.xlarge", False),
+        ("karpenter.sh/capacity-type=spot", False),
+        ("dedicated=startup-lab", False),
+        ("project=structure-determination", False),
+        ("node.kubernetes.io/memory-pressure=", True),
+        ("node.kubernetes.io/network-unavailable=", True),
+        ("node.kubernetes.io/out-of-service=x", True),
+        ("node.cloudprovider.kubernetes.io/uninitialized=true", True),
+        ("karpenter.sh/disrupted=", True),
+        ("example.org/startup-taint=", True),
+        ("cloud.google.com/impending-node-termination=", True),
+        ("dedicated=maintenance", True),
+    ],
+)
+def test_a_sites_lasting_taint_is_no_drain(taint, is_drain):
+    key, _, value = taint.partition("=")
+    tainted = node("a", taints=[key])
+    tainted["spec"]["taints"][0]["value"] = value
+    assert bool(nodes.why_drained(tainted)) == is_drain
+    assert bool(nodes.why_closed(tainted, ())) != is_drain
 
 
 TAINTED = "1 node(s) had untolerated taint(s)"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from shlex import join
 
 from msgspec.structs import replace
@@ -18,7 +19,7 @@ from gpulane.client.cluster.nodes import drain_nodes
 from gpulane.client.reports import TargetInfo
 from gpulane.cluster.health.section import HealthSection
 from gpulane.cluster.hosts import compress, short_name
-from gpulane.cluster.nodes import LONGEST_REASON, control_of, hosts_of
+from gpulane.cluster.nodes import LONGEST_REASON, WARNING, control_of, hosts_of
 from gpulane.cluster.proof import cards_of, listed_uuids
 from gpulane.config.text import read_text
 from gpulane.diagnosis.findings import failed, skipped, warned
@@ -117,18 +118,25 @@ class Draining:
             return skipped("drain", f"It stays in service: {doubt}")
         reason = _reason(fault)
         gpu = self._lost_card(host, fault) if fault.kind == "missing" else fault.gpu
+        said: list[str] = []
+        drain_host = partial(
+            drain_nodes, self._file, [host], reason=reason, on_progress=said.append
+        )
         try:
-            [status] = drain_nodes(self._file, [host], reason=reason, gpu=gpu)
+            [status] = drain_host(gpu=gpu)
         except BadInput:
             # The card has left the node since, unless this is another cluster's node of that name.
             if not gpu or self._doubt(host, replace(fault, kind="missing")):
                 raise
-            [status] = drain_nodes(self._file, [host], reason=reason)
+            [status] = drain_host()
         is_whole = any(drain.is_whole for drain in status.drains if drain.reason == reason)
         self.drained.append(Drained(host=fault.host, gpu=gpu, is_whole=is_whole, reason=reason))
         evidence = "The host is drained" if is_whole else "The card is drained"
         if gpu and not self._control.drains_cards:
             evidence += f", since {self._setup.cluster.scheduler} can't take out one card"
+        for line in said:
+            if line.startswith(WARNING):
+                evidence += f". Note: {line.removeprefix(WARNING)}"
         fix = f"After the repair, run: {join(['gpulane', 'node', 'return', self._file, host])}"
         return warned("drain", evidence, fix, gpu)
 

@@ -38,8 +38,8 @@ _TROUBLES = {
     "u": "can't be reached",
     "E": "is in an error state",
     "d": "is disabled",
-    "D": "is disabled by its calendar",
     "s": "is suspended",
+    "D": "is disabled by its calendar",
     "C": "is suspended by its calendar",
 }
 
@@ -67,6 +67,7 @@ class Instance(Struct, frozen=True, kw_only=True):
     holders: tuple[Holder, ...]  # one for each GPU that is taken
     trouble: str | None
     is_drained: bool = False  # the trouble is only that it is disabled or drained
+    is_off_hours: bool = False  # the trouble is only that its calendar has closed it
     drains: tuple[Drain, ...] = ()
     forced: tuple[tuple[str, str], ...]  # what a job must ask for to run here, with its value here
     most_time_s: int | None
@@ -82,7 +83,8 @@ class GridEngineCluster(Struct, frozen=True):
     closed: list[Instance] = []  # those that access lists keep from this user
 
     def hosts(self) -> list[Host]:
-        return [_as_it_is(instance) for instance in self._widest()]
+        """Each host as it is now. Sites have queues for the day and for the night on one host."""
+        return [_as_it_is(instance) for instance in self._widest(prefers_open=True)]
 
     def all_hosts(self) -> list[Host]:
         """The hosts, and with `no_access` those whose GPUs are only in closed queues."""
@@ -108,11 +110,17 @@ class GridEngineCluster(Struct, frozen=True):
         ]
         return replace(self, instances=instances)
 
-    def _widest(self) -> list[Instance]:
-        """For each host, the queue that offers most of it."""
-        ranked = sorted(
-            self.instances, key=lambda i: (len(i.host.gpus), i.host.cpus, not i.trouble)
-        )
+    def _widest(self, *, prefers_open: bool = False) -> list[Instance]:
+        """For each host, the queue that offers most of it.
+
+        With `prefers_open`, one that its calendar has closed gives way to any with as many GPUs.
+        """
+
+        def rank(one: Instance) -> tuple[int, bool, int, bool]:
+            gives_way = prefers_open and one.is_off_hours
+            return len(one.host.gpus), not gives_way, one.host.cpus or 0, not one.trouble
+
+        ranked = sorted(self.instances, key=rank)
         best = {instance.host.host or "": instance for instance in ranked}
         return [best[name] for name in sorted(best)]
 
@@ -224,6 +232,7 @@ def _instance(
         holders=tuple(holders),
         trouble=", and ".join(troubles) or None,
         is_drained=bool(troubles) and not {"u", "E"} & set(state),
+        is_off_hours=not own and _TROUBLES.keys() & set(state) in ({"C"}, {"D"}),
         drains=tuple(found),
         forced=tuple(
             (key, value)
@@ -256,9 +265,10 @@ def _card(told: str | None, values: dict[str, str]) -> Gpu:
 
 def _as_it_is(instance: Instance) -> Host:
     """The host with its cards' states. They are only counted, so taken ones come first."""
+    cards = (replace(gpu, kept_back=instance.is_off_hours) for gpu in instance.host.gpus)
     gpus = (
         with_state(gpu, instance.holders[at:][:1], instance.trouble, drained=instance.is_drained)
-        for at, gpu in enumerate(instance.host.gpus)
+        for at, gpu in enumerate(cards)
     )
     return replace(instance.host, gpus=tuple(gpus), drains=instance.drains)
 

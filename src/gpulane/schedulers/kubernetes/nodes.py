@@ -22,10 +22,12 @@ SHARES = "gpulane/shares"  # the label of a node whose cards a cluster file has 
 UNLABELLED = "unlabelled GPU"
 _GKE_SHARES = "cloud.google.com/gke-max-shared-clients-per-gpu"
 # The taints that Kubernetes, autoscalers and agents put on a node for a while, and an admin's own.
+# A key's prefix isn't enough: sites also taint nodes for good with `node.kubernetes.io/gpu`.
 _PASSING_TAINT = re.compile(
-    r"^node\.(cloudprovider\.)?kubernetes\.io/|^node\.cluster\.x-k8s\.io/|^karpenter\.sh/|"
-    r"cluster-?autoscaler|not-?ready|start-?up|uninitiali[sz]ed|unhealthy|maintenance|drain|reboot|"
-    r"upgrad|terminat|shutdown",
+    r"^node\.kubernetes\.io/(unreachable|unschedulable|out-of-service|\w+-(pressure|unavailable))|"
+    r"^node\.cluster\.x-k8s\.io/|^karpenter\.sh/(disrupt|unregistered)|^[^=:]*start-?up|"
+    r"cluster-?autoscaler|not-?ready|uninitiali[sz]ed|unhealthy|maintenance|drain|reboot|"
+    r"upgrad|(?<!de)terminat|shutdown",
     re.IGNORECASE,
 )
 # The taints that only follow a cordon or the Ready condition, and may outlast it for a moment.

@@ -59,7 +59,8 @@ class SgeCell:
             start = r"\{" if kind == "quota" else rf"{first}\s"
             for fields in map(objects.parse, re.split(rf"(?m)^(?={start})", text)):
                 if first in fields:
-                    found[object_key(f"{kind} {fields[first]}")] = fields
+                    key = object_key(f"{kind} {fields[first]}")
+                    found[key] = objects.undrained(fields) if kind == "host" else fields
         return cls(found)
 
     def copy(self) -> SgeCell:

@@ -209,6 +209,12 @@ class GridEngineSetup(Setup):
                 outages[host] = Outage(lasting[host])
         return outages
 
+    def drain_warnings(self, hosts: Iterable[str]) -> Iterable[str]:
+        for host in hosts:
+            fields = self._cell.objects.get(f"host {short_name(host)}", {})
+            if objects.words(fields.get("projects", "")):
+                yield projects.left_open_warning(host, self._cell.hostname(short_name(host)))
+
     def open_intakes(self, host: str) -> list[str]:
         return (
             [draining.quota_name(host)] if f"host {short_name(host)}" in self._cell.objects else []

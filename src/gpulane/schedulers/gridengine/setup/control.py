@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from shlex import join
+from shlex import join, quote
 from typing import cast
 
 from gpulane.cluster.changes import StepFailed
@@ -15,7 +15,7 @@ from gpulane.cluster.node_control import NodeControl, NodeState
 from gpulane.gpu.drain import Drain, Drainer
 from gpulane.schedulers.gridengine import marks
 from gpulane.schedulers.gridengine.drains import QUOTAS, parse_quotas
-from gpulane.schedulers.gridengine.setup import draining, projects
+from gpulane.schedulers.gridengine.setup import draining, objects, projects
 from gpulane.schedulers.gridengine.setup.cell import READ_CELL, READ_CONFIGURATIONS, SgeCell
 from gpulane.schedulers.gridengine.setup.offers import offers_of
 from gpulane.schedulers.gridengine.setup.qconf import ONE_LINE, QconfObject
@@ -40,7 +40,8 @@ class GridEngineControl(NodeControl):
             own = instances.get(name, [])
             found = [*quotas.get(name, []), *marks.parse(own[0].reported if own else "")]
             held = [Drain(by=cast(Drainer, by), gpu=gpu, reason=text) for by, gpu, text in found]
-            held += _left_projects(host, names, sets).values()
+            if own and (left := _left_projects(host, names, sets)):
+                held += [left[one] for one in self._required_projects(host) if one in left]
             states[host] = NodeState(drains=(*held, *self._others(name, own)))
         return states
 
@@ -59,8 +60,7 @@ class GridEngineControl(NodeControl):
         text = marks.spelt(drain.by, drain.gpu, drain.reason)
         self._quota(name).write(draining.quota(name, spelt, text))
         if projects.LEFT_OPEN in self._run(projects.closing_script(name, spelt)):
-            advice = f"""To stop them too, run: qmod -d '*@{spelt}'"""
-            self.setup.warnings.append(f"{host}: {projects.LEFT_OPEN}. {advice}")
+            self.setup.warnings.append(projects.left_open_warning(host, spelt))
         self._run(draining.outdating_script(spelt))
 
     def lift(self, host: str, drains: Sequence[Drain]) -> None:
@@ -74,6 +74,10 @@ class GridEngineControl(NodeControl):
                 quota.write(None)
         if lifted := [drain for drain in self._reported(host) if drain in drains]:
             self._forget(host, lifted)
+
+    def _required_projects(self, host: str) -> list[str]:
+        shown = self._run(f"qconf -se {quote(self._hostname(host))}")
+        return objects.words(objects.parse(shown).get("projects", ""))
 
     def _reported(self, host: str) -> list[Drain]:
         """The drains that a host's load sensor holds."""
@@ -133,7 +137,7 @@ class GridEngineControl(NodeControl):
 
 
 def _left_projects(host: str, names: str, sets: str) -> dict[str, Drain]:
-    """The projects that still close a host after their quota sets have been deleted by hand."""
+    """The projects of a host's drains whose quota sets have been deleted by hand."""
     spelt = re.sub(r"[^\w-]", "_", short_name(host))
     own = re.compile(rf"gpulane_[a-z]+_{spelt}(_(GPU|MIG)-.*)?")
     return {

@@ -36,13 +36,18 @@ def spelt(fields: Mapping[str, str]) -> str:
     return "".join(f"{name} {value}\n" for name, value in fields.items())
 
 
+def undrained(host: Fields) -> Fields:
+    """A host without the projects of our drains, which are no part of the site's policy."""
+    required = words(host.get("projects", ""))
+    if not any(map(projects.is_ours, required)):
+        return host
+    return host | {"projects": " ".join(filterfalse(projects.is_ours, required)) or "NONE"}
+
+
 def settable(kind: str, fields: Fields) -> str:
     """An object of this kind as plans and journals have it, which is without any drain."""
     if kind == "host":
-        fields = {name: value for name, value in fields.items() if name not in _REPORTED}
-        required = words(fields.get("projects", ""))
-        if any(map(projects.is_ours, required)):
-            fields["projects"] = " ".join(filterfalse(projects.is_ours, required)) or "NONE"
+        fields = {name: value for name, value in undrained(fields).items() if name not in _REPORTED}
     return spelt(dict(sorted(fields.items())) if kind == "complex" else fields)
 
 

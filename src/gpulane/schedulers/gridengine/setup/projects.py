@@ -32,6 +32,11 @@ def is_ours(name: str) -> bool:
     return bool(OWN_NAME.match(name))
 
 
+def left_open_warning(host: str, spelt: str) -> str:
+    """What to tell the admin about a drain of a host with projects of its own."""
+    return f"{host}: {LEFT_OPEN}. To stop them too, run: qmod -d '*@{spelt}'"
+
+
 def closing_script(name: str, host: str) -> str:
     """A script that makes the project, and has the host require it.
 
