@@ -84,11 +84,13 @@ def main():
     parser.add_argument("--pause", type=float, default=0, help="seconds to add to each step")
     options = parser.parse_args()
 
-    device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        dist.init_process_group("nccl", device_id=device)
+    else:
+        device = torch.device("cpu")
+        dist.init_process_group("gloo")
     train(options, device)
     dist.barrier()
     dist.destroy_process_group()

@@ -5,7 +5,7 @@ import shlex
 import pytest
 from msgspec.structs import replace
 
-from gpulane.client.reports import status_of
+from gpulane.client.reports import idle_hints, status_of
 from gpulane.gpu.card import GpuRequest
 from gpulane.job.model import Job
 from gpulane.job.reason import ReasonCode
@@ -100,3 +100,9 @@ def test_a_long_task_that_was_not_measured_counts_and_a_short_one_does_not(sugge
     assert suggested(MODEST, unmeasured) == ALL
     assert suggested(MODEST, replace(unmeasured, ended=2000)) == {"--time": "2h"}
     assert suggested(MODEST, nodes=2, spread=False) == {"--time": "2h"}
+
+
+@pytest.mark.parametrize(("seconds", "advice"), [(13, "start-up alone"), (600, "--gpus 0")])
+def test_an_idle_gpu_is_blamed_on_the_program_only_after_start_up(seconds, advice):
+    [hint] = idle_hints((replace(MODEST, mean_gpu_use=1, ended=MODEST.started + seconds),))
+    assert advice in hint

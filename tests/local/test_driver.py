@@ -80,7 +80,8 @@ def test_status_shows_peak_memory_and_use_and_hints_at_an_idle_gpu(user, cards, 
     until(lambda: time.time() > max(t["started"] for t in user.status(job)["tasks"]) + 2, "2 s")
     assert "idle" not in user.gpulane("status", job).stdout  # they may still be starting up
     user.write("go", "")
-    assert "1 of 2 tasks left the GPU idle" in user.gpulane("wait", job).stderr
+    said = user.gpulane("wait", job).stderr
+    assert "1 of 2 tasks left the GPU idle" in said and "start-up alone may explain" in said
     tasks = user.status(job)["tasks"]
     assert [(t["peak_gpu_memory_mib"], t["mean_gpu_use"]) for t in tasks] == [(1234, 0), (9000, 80)]
     assert "9,000 MiB" in user.gpulane("status", job).stdout

@@ -21,7 +21,7 @@ from gpulane.store.stored import StoredJob
 
 _IDLE_PERCENT = 5
 _IDLE_AFTER_S = 2
-_START_UP_S = 120  # for which a running task may be loading its libraries and data
+_START_UP_S = 120  # for which a task may be loading its libraries and data
 _PARAMS_SHOWN = 12
 
 
@@ -248,7 +248,7 @@ def status_of(
         has_outputs=job.has_outputs,
         stale=stale,
         git=saved_checkout(store.folder(job), job.round) if store else None,
-        hints=(*_file_hints(job, tasks), *_idle_hints(tasks), *smaller),
+        hints=(*_file_hints(job, tasks), *idle_hints(tasks), *smaller),
         tasks=tasks,
     )
 
@@ -273,21 +273,24 @@ def _file_hints(job: StoredJob, tasks: tuple[Task, ...]) -> tuple[str, ...]:
     )
 
 
-def _idle_hints(tasks: tuple[Task, ...]) -> tuple[str, ...]:
+def idle_hints(tasks: tuple[Task, ...]) -> tuple[str, ...]:
     """A hint if some tasks hardly used their GPUs."""
     now = time.time()
+
+    def run_time(task: Task) -> float:
+        return (task.ended or now) - (task.started or now)
+
     idle = [
         task
         for task in tasks
         if task.mean_gpu_use is not None
         and task.mean_gpu_use < _IDLE_PERCENT
-        and (task.ended or now) - (task.started or now)
-        >= (_IDLE_AFTER_S if task.ended else _START_UP_S)
+        and run_time(task) >= (_IDLE_AFTER_S if task.ended else _START_UP_S)
     ]
     if not idle:
         return ()
     who = "The job" if len(tasks) == 1 else f"{len(idle)} of {len(tasks)} tasks"
-    return (
-        f"{who} left the GPU idle (mean use under {_IDLE_PERCENT}%). Check that the program "
-        "computes on it and isn't waiting for data, or run it with --gpus 0.",
-    )
+    advice = "Check that the program computes on it and isn't waiting for data, or add --gpus 0."
+    if max(map(run_time, idle)) < _START_UP_S:
+        advice = "In so short a run, start-up alone may explain that."
+    return (f"{who} left the GPU idle (mean use under {_IDLE_PERCENT}%). {advice}",)
