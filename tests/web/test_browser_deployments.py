@@ -6,8 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.harness import until
-from tests.targets.kubernetes.conftest import fresh_space
-from tests.web.chromium import chromium_page
+from tests.targets.kubernetes import conftest as kubernetes
+from tests.web.chromium import chromium_page, click, fill
 from tests.web.deploying import IDLE, IMAGE, ONE_GPU, container, deployment, manifest, text
 from tests.web.visitor import open_console
 
@@ -45,27 +45,13 @@ def page(bed, _browser, tmp_path):
     pages[0].goto("about:blank")
 
 
-@pytest.fixture
-def space(bed, user):
-    with fresh_space(bed) as space:
-        space.name_as_target(user)
-        user.env["GPULANE_TARGET"] = "k8s"
-        yield space
+space = kubernetes.space
 
 
 def enter(page, user):
     address = open_console(user)[0]
     page.goto(address.replace("/?", "/deployments?"))
     return address
-
-
-def click(page, role, name):
-    page.get_by_role(role, name=name, exact=True).first.click()
-
-
-def fill(page, **fields):
-    for label, typed in fields.items():
-        page.get_by_label(label, exact=True).fill(typed)
 
 
 def visit(page, name):
@@ -211,6 +197,13 @@ def test_an_edit_drops_nothing_and_asks_before_it_overwrites(user, space, page):
     expect(page.get_by_text("Saved rich.")).to_be_visible()
     assert stored(space, "deployment/rich")["metadata"]["labels"]["team"] == "speech"
 
+    click(page, "link", "Edit")
+    click(page, "link", "YAML")
+    box.fill(box.input_value().replace("app: rich", "app: poor"))
+    click(page, "button", "Save")
+    expect(page.get_by_text("delete the Deployment rich and create it anew")).to_be_visible()
+    visit(page, "rich")
+
     click(page, "link", "Delete…")
     expect(page.get_by_text("gpulane didn't apply this Deployment")).to_be_visible()
     assert space.names("deployments") == ["deployment.apps/rich"]
@@ -256,7 +249,7 @@ def test_pasted_objects_are_listed_and_deleted_by_a_limited_user(user, bed, page
     user.env["KUBECONFIG"] = bed.env["TEST_LIMITED_KUBECONFIG"]
     pod = {"containers": [container("main", f"echo holding; {IDLE}", resources=ONE_GPU)]}
     service = {"selector": {"app": "nobody"}, "ports": [{"port": 80}]}
-    with fresh_space(bed) as other:
+    with kubernetes.fresh_space(bed) as other:
         other.kubectl("create", "rolebinding", "s", "--clusterrole=edit", "--user=student")
         other.kubectl("create", "configmap", "not-ours")
         enter(page, user)
@@ -312,6 +305,9 @@ def test_each_failure_shows_its_cause_and_its_container_s_log(user, space, page)
     enter(page, user)
     paste(page, text(*manifests))
     expect(page.get_by_text("Sent Deployment again")).to_be_visible()
+    row = page.locator("#deployment-again")
+    expect(row).to_contain_text(re.compile("not steady.*exit code 5"))
+    expect(row.locator(".good")).to_have_count(0)
     visit(page, "again")
     expect(page.locator("#state")).to_have_text("not steady")
     expect(page.locator("#trouble")).to_contain_text("exit code 5 and was restarted")

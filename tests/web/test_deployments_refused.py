@@ -1,4 +1,4 @@
-"""Every page and action of Deployments, before an API server that refuses or is dead."""
+"""Every page and action of Deployments, before an API server that refuses, hangs or is dead."""
 
 import json
 import re
@@ -16,6 +16,7 @@ ADMISSION = "admissionregistration.k8s.io/v1"
 PASTED = text(manifest("ConfigMap", "typed", data={"a": "b"}))
 SETTINGS = {"replicas": "0", "image": "typed:1", "command": "echo typed", "gpus": "1"}
 PAGES = ["/deployments", "/deployment/web", "/object/ConfigMap/notes"]
+RECOVERED = dict(zip(PAGES, ("notes ConfigMap", "scaled to zero", "a: b"), strict=True))
 ASKING_PAGES = [f"{page}/{step}" for page in PAGES[1:] for step in ("edit", "delete")]
 
 
@@ -81,7 +82,7 @@ def check_pages(console, words):
 
 def check_recovery(console):
     console.post("/deployments/again")
-    for path, words in zip(PAGES, ("notes ConfigMap", "scaled to zero", "a: b"), strict=True):
+    for path, words in RECOVERED.items():
         console.until(path, words)
 
 
@@ -111,6 +112,21 @@ def test_a_refusing_or_dead_server_is_named_and_nothing_stale_or_typed_is_lost(u
         check_recovery(console)
         assert space.names("deployments,services") == ["deployment.apps/web"]
         assert "Sent ConfigMap typed" in console.post(*[*forms.items()][1]).text
+
+
+def test_a_hanging_server_shows_nothing_stale_and_holds_up_no_other_page(user, bed, space):
+    def is_slow(path):
+        return "slow to answer" in console.get(path).text
+
+    with Visitor(*open_console(user)) as console:
+        check_recovery(console)
+        with bed.pool.hanging_controller():
+            until(lambda: sum(map(is_slow, PAGES)) == len(PAGES), "each page to say so")
+            for path in PAGES:
+                assert not re.search(r'badge |id="counts"|id="manifest"', console.get(path).html)
+            assert console.get("/deployments/new").status == 200
+        for path, words in RECOVERED.items():
+            console.until(path, words)
 
 
 def test_an_admission_policy_s_refusal_is_given_in_its_own_words(user, bed, space):

@@ -118,7 +118,7 @@ class _Builder:
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
                 raise BadInput(
-                    f"*{event.anchor} names no earlier anchor",
+                    "this alias names no earlier anchor",  # its text may be a password
                     where=where,
                     fix="Quote text that starts with *.",
                 )

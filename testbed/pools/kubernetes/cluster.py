@@ -1,8 +1,10 @@
 """Starts the cluster, and gives tests an admin's hold on it."""
 
 import json
+import os
 import secrets
 import shutil
+import signal
 import subprocess
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -117,6 +119,15 @@ class Kubernetes(Pool):
     def start_controller(self) -> None:
         self._start_api_server()
         self.bed.wait_for("the API server", self._api_server_is_ready)
+
+    @contextmanager
+    def hanging_controller(self) -> Iterator[None]:
+        """Within the block, the API server takes connections and answers nothing."""
+        os.killpg(self._api_server.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.killpg(self._api_server.pid, signal.SIGCONT)
 
     def _daemon(self, name: str, *options: str) -> subprocess.Popen[str]:
         return self.bed.daemon(name, [self._programs / name, *options], THRIFTY, host=NODE)

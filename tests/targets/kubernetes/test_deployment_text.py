@@ -1,6 +1,8 @@
 """Reading and changing Deployments' manifests, without a cluster."""
 
+import base64
 import ipaddress
+import re
 import shlex
 from copy import deepcopy
 
@@ -10,6 +12,7 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from gpulane import BadInput
+from gpulane.config.text import decode
 from gpulane.schedulers.kubernetes import placement
 from gpulane.schedulers.kubernetes.deployments import (
     describing,
@@ -18,6 +21,8 @@ from gpulane.schedulers.kubernetes.deployments import (
     ports,
     replacing,
 )
+from gpulane.schedulers.kubernetes.format.write import manifest_text
+from tests.web.deploying import manifest, text
 
 LINE = st.text("ab $()'\"\\=é", max_size=12).map(str.strip)
 
@@ -25,6 +30,10 @@ LINE = st.text("ab $()'\"\\=é", max_size=12).map(str.strip)
 def made(command="run", port=8000, env=None, image="a:1"):
     settings = {"gpus": 1, "replicas": 1, "port": port, "env": env or {}}
     return manifests.from_settings("web", image, command, **settings).manifest
+
+
+def read(source):
+    return manifests.from_yaml(decode(source.encode(), "YAML"))
 
 
 def main_of(deployment):
@@ -56,8 +65,8 @@ def test_a_program_with_arguments_gets_no_shell_that_it_doesn_t_need(words):
 
 
 def test_shell_syntax_gets_a_shell():
-    for text in ("a && b", "A=1 run", "run $HOME", "run 'open"):
-        assert main_of(changed(made(["serve"]), command=text))["command"] == ["/bin/sh", "-c", text]
+    for line in ("a && b", "A=1 run", "run $HOME", "run 'open"):
+        assert main_of(changed(made(["serve"]), command=line))["command"] == ["/bin/sh", "-c", line]
 
 
 def test_variables_that_a_line_can_t_hold_are_kept_and_can_t_be_shadowed():
@@ -111,6 +120,49 @@ def test_a_secret_s_diff_names_what_changes_and_shows_no_value():
     assert [line[:4] for line in diff.splitlines() if line[4] == ":"] == [
         *("   a", "-  b", "-  c", "+  b", "+  d")
     ]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "stringData: {pin: 4711}",
+        "stringData: x4711",
+        "stringData: {a: [x4711]}",
+        "stringData: {a: *x4711}",
+        "stringData: {a:x4711}",
+        "stringdata: {a: x4711}",
+        "  stringData: {a: x4711}",
+        "data: {a: x4711!}",
+        "data: {a: é4711}",
+    ],
+)
+def test_a_malformed_secret_is_refused_by_its_line_without_its_value(body):
+    with pytest.raises(BadInput) as refusal:
+        read(f"apiVersion: v1\nkind: Secret\nmetadata:\n  name: key\n{body}\n")
+    assert refusal.value.where in ("YAML:1", "YAML:5")
+    assert "4711" not in f"{refusal.value.message} {refusal.value.fix}"
+
+
+@given(st.binary(max_size=80), st.text(max_size=10))
+def test_a_sound_secret_is_taken_and_not_shown(content, plain):
+    values = {"data": {"a.b": base64.encodebytes(content).decode()}, "stringData": {"c": plain}}
+    [draft] = read(manifest_text(manifest("Secret", "key", **values)))
+    assert draft.manifest["data"] == values["data"] and draft.text.count("(withheld)") == 2
+
+
+def test_each_object_is_sent_once_and_a_generated_name_is_new_each_time():
+    unnamed = {"apiVersion": "v1", "kind": "Pod", "metadata": {"generateName": "try-"}}
+    notes = [manifest("ConfigMap", "notes", data={"a": value}) for value in "12"]
+    kept, first, second = read(text(*notes, unnamed, unnamed))
+    assert kept.manifest["data"] == {"a": "2"} and "YAML:1 is ignored" in kept.notices[0]
+    assert first.title != second.title and re.fullmatch(r"Pod try-\w{5}", first.title)
+
+
+def test_a_service_selects_only_labels_that_outlast_an_update():
+    web = made()
+    web["metadata"]["uid"] = "1"
+    web["spec"]["template"]["metadata"]["labels"]["helm.sh/chart"] = "web-1.0"
+    assert manifests.service_for(web, 80, 80, "ClusterIP")["spec"]["selector"] == {"app": "web"}
 
 
 def test_objects_of_jobs_and_set_ups_don_t_count_as_applied():

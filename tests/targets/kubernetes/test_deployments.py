@@ -98,6 +98,9 @@ def test_what_is_refused_leaves_nothing(user, space):
     user.write("typo.yaml", OLD_STYLE.replace("stringData", "stringdata"))
     refusal = user.gpulane("deploy", "typo.yaml", code=2).stderr
     assert "typo.yaml:17" in refusal and "stringdata" in refusal
+    greedy = container("main", resources={"limits": {"memory": "2 gigs"}})
+    refusal = user.gpulane("deploy", "-", input=text(deployment("web", greedy)), code=2).stderr
+    assert "refused" in refusal and "quantities must match" in refusal
     assert "no deployment" in user.gpulane("deployments", "details", "../pods", code=2).stderr
     limited = {"KUBECONFIG": user.bed.env["TEST_LIMITED_KUBECONFIG"]}
     refusal = user.gpulane("deployments", env=limited, code=2).stderr
@@ -135,6 +138,57 @@ def test_only_what_was_applied_is_listed_and_deleted(user, space):
         assert re.search("belongs to a job|didn't apply|gpulane keeps", refusal), refusal
     user.gpulane("deployments", "delete", "pod/holder")
     assert "pod/holder" not in space.names("pods")
+
+
+def test_what_runs_in_another_namespace_is_listed_with_what_is_wrong(user, space, plain):
+    def job(name, script):
+        pod = {"containers": [container("main", script)], "restartPolicy": "Never"}
+        spec = {"backoffLimit": 0, "template": {"spec": pod}}
+        return manifest("Job", name, plain.name, "batch/v1", spec=spec)
+
+    def controller(kind, name, *containers, **pod):
+        return deployment(name, *containers, namespace=plain.name, **pod) | {"kind": kind}
+
+    hook = {"postStart": {"exec": {"command": ["false"]}}}
+    claim = {"name": "data", "persistentVolumeClaim": {"claimName": "weights"}}
+    own_account = {"containers": [container("main", "exit 139")], "serviceAccountName": "own"}
+    source = text(
+        job("done", "true"),
+        job("fails", "exit 6"),
+        controller("StatefulSet", "refused", container("main"), serviceAccountName="absent"),
+        controller("DaemonSet", "hooked", container("main", lifecycle=hook)),
+        controller("Deployment", "lacking", container("main"), volumes=[claim]),
+        manifest("ServiceAccount", "own", plain.name),
+        manifest("Pod", "crashes", plain.name, spec=own_account),
+    )
+    user.gpulane("deploy", "-", "--no-wait", input=source)
+    wanted = {
+        "done": "Complete None",
+        "fails": "exit code 6",
+        "refused": "Create the ServiceAccount absent",
+        "hooked": "postStart hook fails",
+        "lacking": "Create the PersistentVolumeClaim weights",
+        "crashes": "segmentation fault",
+    }
+
+    def is_all_told():
+        listed = [o for o in user.json("deployments", "objects", "-A") if o["name"] in wanted]
+        told = {o["name"]: f"{o['state']} {o['reason']} {o['fix']}" for o in listed}
+        return all(words in told[name] for name, words in wanted.items())
+
+    until(is_all_told, "each cause")
+    refusal = user.gpulane("deploy", "-", input=text(job("done", "false")), code=2).stderr
+    assert "spec.template: field is immutable" in refusal and len(refusal) < 400
+    plain.kubectl("delete", "statefulsets,daemonsets", "--all", "--wait=false")
+
+
+def test_an_update_that_waits_for_its_own_old_gpus_says_so(user, space):
+    both = container("main", resources={"limits": {"nvidia.com/gpu": 2}})
+    space.kubectl("apply", "-f-", input=text(deployment("theirs", both)))
+    space.kubectl("rollout", "status", "deployment/theirs")
+    space.kubectl("set", "env", "deployment/theirs", "MODE=new")
+    details = ["deployments", "details", "theirs"]
+    until(lambda: "Set maxUnavailable to 1" in user.gpulane(*details).stdout, "the advice")
 
 
 def test_an_edit_leaves_an_autoscaler_s_replicas_and_a_later_deploy_undoes_it(user, space):

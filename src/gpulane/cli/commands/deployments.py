@@ -178,6 +178,9 @@ def _list(deployments: Deployments, arguments: argparse.Namespace) -> None:
         print_json(found)
     elif found:
         _print_deployments(found)
+        for each in found:
+            if each.reason:
+                say(f"warning: {each.name} is not steady: {each.reason}")
     else:
         say(f"there are no deployments in the namespace {deployments.namespace}")
 

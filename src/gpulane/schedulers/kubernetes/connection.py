@@ -14,6 +14,7 @@ import logging
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from copy import copy
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
@@ -90,6 +91,7 @@ class ApiServer:
         paths = kubeconfig.search_path(address.kubeconfig)
         self._config, self._plugin = kubeconfig.load(paths, address.context)
         self._clients: dict[str | None, httpx2.Client] = {}  # by a plug-in's certificate
+        self._by_namespace: dict[str, ApiServer] = {}
         self.server: str = self._config.cluster.server
         self.namespace: str = address.namespace or self._config.namespace
         if address.server not in (None, self.server):
@@ -109,6 +111,17 @@ class ApiServer:
         """End the open connections. A later request makes a new one."""
         while self._clients:
             self._clients.popitem()[1].close()
+
+    def in_namespace(self, namespace: str) -> ApiServer:
+        """The same connection, for another namespace."""
+        if namespace == self.namespace:
+            return self
+        if namespace not in self._by_namespace:
+            other = copy(self)
+            other.namespace, other._by_namespace = namespace, {}
+            other.address = msgspec.structs.replace(self.address, namespace=namespace)
+            self._by_namespace[namespace] = other
+        return self._by_namespace[namespace]
 
     @cached_property
     def groups(self) -> dict[str, str]:
@@ -311,7 +324,7 @@ class ApiServer:
                 fix="Log in again, so that 'kubectl get pods' works.",
             )
         # The server gives a field of the wrong type in an applied object as its own failure.
-        is_malformed = "failed to create typed patch object" in message
+        is_malformed = re.search("failed to (create typed patch|convert new) object", message)
         if (code >= 500 or code in (408, 429) or code < 400) and not is_malformed:
             return self.silence(message)
         if rights := re.search(r'User "(.*?)" cannot (\w+) resource "(.*?)"', message):

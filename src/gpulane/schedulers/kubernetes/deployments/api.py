@@ -184,8 +184,8 @@ class Deployments:
     ) -> Deployment:
         """Wait until every replica is updated and available, or raise NotAvailable.
 
-        `timeout` is in seconds, or text such as "10m". It gives up earlier on what waiting can't
-        mend. With `force`, a lack of nodes may mend.
+        `timeout` is in seconds, or text such as "10m". It gives up earlier where waiting can't
+        help. With `force`, it also waits for a node that the cluster doesn't have yet.
         """
         timeout_s = seconds_of(timeout)
         deadline, told = time.monotonic() + timeout_s, None
@@ -209,8 +209,17 @@ class Deployments:
                     )
 
     def list(self) -> builtins.list[Deployment]:
-        """Every Deployment of the namespace."""
-        return [*map(deployment_of, self._cluster.items(self._cluster.path("deployments")))]
+        """Every Deployment of the namespace. One that is only up between crashes has a reason."""
+        cluster, listed = self._cluster, []
+        deployments = cluster.items(cluster.path("deployments"))
+        pods = cluster.visible("pods", labelSelector="pod-template-hash") if deployments else []
+        for found in deployments:
+            hindrance = None
+            if rollout.is_complete(found):  # the others' counts show that something is wrong
+                cause_of = partial(causes.of_pod, cluster)
+                hindrance = rollout.hindrance(cluster, found, rollout.own(found, pods), cause_of)
+            listed.append(deployment_of(found, hindrance))
+        return listed
 
     def objects(self, *, elsewhere: Iterable[str] | None = None) -> builtins.list[AppliedObject]:
         """The objects of every kind that gpulane applied in the namespace, or to the whole cluster.
@@ -257,12 +266,11 @@ class Deployments:
         cluster = self._cluster
         found = applied.find(cluster, name)
         pods = [pod_of(p, causes.of_pod(cluster, p)) for p in rollout.pods_of(cluster, found)]
-        if pods:
-            reason = next((pod.reason for pod in pods if pod.reason), None)
-        else:
-            reason = applied.reason_of(cluster, found)
-        manifest = Draft(replacing.written_part(found)).text
-        return ObjectDetails(object=object_of(found, reason), pods=tuple(pods), manifest=manifest)
+        return ObjectDetails(
+            object=object_of(found, applied.trouble_of(cluster, found)),
+            pods=tuple(pods),
+            manifest=Draft(replacing.written_part(found)).text,
+        )
 
     def gpus(self, name: str) -> builtins.list[GpuSighting]:
         """Ask nvidia-smi in each running container with GPUs, of a deployment or KIND/NAME."""
@@ -338,7 +346,7 @@ class Deployments:
         return service_of(stored, ports.problem_of(cluster, stored, self._pods(name)))
 
     def delete(self, name: str, *, wait: bool = True, uid: str | None = None) -> None:
-        """Delete a deployment or KIND/NAME. With `wait`, see for two minutes that its Pods go.
+        """Delete a deployment or KIND/NAME. With `wait`, wait up to two minutes for its Pods.
 
         With `uid`, refuse a later object of the same name.
         """

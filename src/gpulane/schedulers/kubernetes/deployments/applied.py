@@ -7,17 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from gpulane.errors import Refused, Unreachable
+from gpulane.schedulers.kubernetes import trouble
 from gpulane.schedulers.kubernetes.connection import ApiServer, Manifest, Rejected
 from gpulane.schedulers.kubernetes.deployments import causes, describing, kinds, ports, rollout
 from gpulane.schedulers.kubernetes.deployments.kinds import ObjectKind
 from gpulane.schedulers.kubernetes.deployments.reports import AppliedObject, NoSuchObject
 from gpulane.schedulers.kubernetes.jobs import labels
+from gpulane.schedulers.kubernetes.trouble import Trouble
 
 _METADATA_ONLY = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json"
 _HEADING = ("apiVersion", "kind", "metadata")
 _NEVER_APPLIED = ("Event", "Node", "ControllerRevision")  # and there are many of each
 # Leaves out the Pods that controllers make, which are most of a large cluster's objects.
-_UNCONTROLLED = "!pod-template-hash,!controller-revision-hash,!job-name"
+_NOT_FROM_A_CONTROLLER = "!pod-template-hash,!controller-revision-hash,!job-name"
 
 
 def make_findable(manifest: Manifest) -> None:
@@ -70,17 +72,36 @@ def refresh(cluster: ApiServer, objects: Sequence[AppliedObject]) -> list[Applie
         return [each for each in pool.map(afresh, objects) if each]
 
 
-def reason_of(cluster: ApiServer, found: Manifest) -> str | None:
-    """What is wrong with a Pod or a Service of this namespace."""
-    if (found["apiVersion"], found["kind"]) == ("v1", "Service"):
-        return ports.problem_of(cluster, found)
-    if (found["apiVersion"], found["kind"]) == ("v1", "Pod"):
-        cause = causes.of_pod(cluster, found)
-        return cause.cause if cause else None
-    return None
+def trouble_of(cluster: ApiServer, found: Manifest) -> Trouble | None:
+    """What is wrong with an object of this namespace, or with its Pods."""
+    kind = kinds.name_of(found["apiVersion"], found["kind"])
+    if kind == "Service":
+        problem = ports.problem_of(cluster, found)
+        return Trouble(problem) if problem else None
+    if kind not in ("Pod", *rollout.RUN_PODS) or trouble.condition(found, "Complete"):
+        return None
+    pods, cause_of = rollout.pods_of(cluster, found), partial(causes.of_pod, cluster)
+    if kind == "Deployment":
+        return rollout.hindrance(cluster, found, pods, cause_of)
+    if cause := next(filter(None, map(cause_of, pods)), None):
+        return cause
+    if failure := trouble.condition(found, "Failed"):
+        return Trouble(f"it has failed: {failure.get('message') or failure.get('reason')}")
+    return None if kind == "Pod" else _of_refused_pods(cluster, found)
+
+
+def _of_refused_pods(cluster: ApiServer, found: Manifest) -> Trouble | None:
+    """Why an object may not make a Pod, if its latest event says so."""
+    if describing.object_of(found).is_well or found["spec"].get("replicas") == 0:
+        return None
+    events = trouble.events_of(cluster, found)
+    if not events or events[-1].get("reason") != "FailedCreate":
+        return None
+    return causes.for_a_manifest(trouble.of_creation(events[-1].get("message", "")))
 
 
 def _of_kind(cluster: ApiServer, others: list[str] | None, kind: ObjectKind) -> list[AppliedObject]:
+    """The applied objects of one kind. `others` is as `elsewhere` in `search`."""
     listed = _metadata(cluster, kind, cluster.namespace) or []
     if kind.is_namespaced and others is not None:
         everywhere = _metadata(cluster, kind, None)
@@ -102,7 +123,9 @@ def _of_kind(cluster: ApiServer, others: list[str] | None, kind: ObjectKind) -> 
 
 def _metadata(cluster: ApiServer, kind: ObjectKind, namespace: str | None) -> list[Manifest] | None:
     """The objects of a kind without their contents. None if they can't be listed."""
-    selector = f"!{labels.TOKEN}" if namespace else f"!{labels.TOKEN},{_UNCONTROLLED}"
+    selector = f"!{labels.TOKEN}"
+    if kind.name == "Pod" and not namespace:
+        selector += f",{_NOT_FROM_A_CONTROLLER}"
     try:
         return cluster.items(kind.path(namespace), accept=_METADATA_ONLY, labelSelector=selector)
     except Rejected:
@@ -117,8 +140,14 @@ def _metadata(cluster: ApiServer, kind: ObjectKind, namespace: str | None) -> li
 def _read(
     cluster: ApiServer, kind: ObjectKind, namespace: str | None, name: str
 ) -> AppliedObject | None:
+    """An applied object with its present state, or None if it has gone."""
     found = cluster.find(kind.path(namespace, name))
     if not found or not describing.is_applied(found):
         return None
-    is_here = namespace == cluster.namespace
-    return describing.object_of(found, reason_of(cluster, found) if is_here else None)
+    if kind.name == "Service" and namespace != cluster.namespace:
+        return describing.object_of(found)  # its check would run a command in others' Pods
+    try:
+        cause = trouble_of(cluster.in_namespace(namespace or cluster.namespace), found)
+    except Rejected:  # the user may not list its Pods
+        cause = None
+    return describing.object_of(found, cause)

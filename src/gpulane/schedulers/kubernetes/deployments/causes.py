@@ -14,13 +14,21 @@ from gpulane.schedulers.kubernetes.deployments import ports
 from gpulane.schedulers.kubernetes.survey import ClusterSurvey
 from gpulane.schedulers.kubernetes.trouble import Events, Trouble
 
-# A restarted container counts as mended once it has run twice as long as before, within these.
-_LEAST_PROOF_S, _MOST_PROOF_S = 60, 600
+# A restarted container has recovered once it has run twice as long as before, within these limits.
+_LEAST_STEADY_S, _MOST_STEADY_S = 60, 600
 _SEE_LOG = "See its log."
 _EXIT_ADVICE = {
     0: "Its command must keep running, in the foreground.",
     126: "That code means that its command can't be run. See its log.",
     127: "That code means that its command was not found. See its log.",
+    132: "That code means an illegal instruction: it was built for another CPU. See its log.",
+    134: "That code means that it aborted. See its log.",
+    137: "That code means that it was killed, often for want of memory. See its log.",
+    139: "That code means a segmentation fault. See its log.",
+}
+_NAMED_KINDS = {
+    kind.lower(): kind
+    for kind in ("Secret", "ConfigMap", "PersistentVolumeClaim", "ServiceAccount")
 }
 # Advice for a job, which names a job's flags, and the same for a manifest.
 _JOB_ADVICE = {
@@ -57,7 +65,7 @@ def of_pod(cluster: ApiServer, pod: Manifest, *, may_grow: bool = True) -> PodTr
 
 def for_a_manifest(found: Trouble) -> Trouble:
     """The same trouble, with advice that names none of a job's flags."""
-    fix = found.fix or _missing_object_advice(found.cause) or ""
+    fix = _manifest_advice(found.cause) or found.fix or ""
     for old, new in _JOB_ADVICE.items():
         fix = fix.replace(old, new)
     return structs.replace(found, fix=fix or None)
@@ -100,8 +108,8 @@ def _has_recovered(status: Manifest, ended: Manifest) -> bool:
     if not (running := status["state"].get("running")):
         return False
     began, finished = (trouble.seconds(ended.get(key)) or 0 for key in ("startedAt", "finishedAt"))
-    proof_s = min(max(_LEAST_PROOF_S, 2 * (finished - began)), _MOST_PROOF_S)
-    return time.time() - (trouble.seconds(running.get("startedAt")) or 0) > proof_s
+    steady_s = min(max(_LEAST_STEADY_S, 2 * (finished - began)), _MOST_STEADY_S)
+    return time.time() - (trouble.seconds(running.get("startedAt")) or 0) > steady_s
 
 
 def _of_ending(
@@ -121,6 +129,9 @@ def _of_ending(
         cause = f"{title} can't start: {said.removesuffix(': unknown')}"
         return Trouble(cause, "Check its command, which the image must hold.", is_backing_off)
     is_permanent = is_down and restarts > 1
+    if _messages(events, "FailedPostStartHook", spec):
+        cause = f"{title} is stopped because its postStart hook fails"
+        return Trouble(cause, "Correct that hook in the manifest.", is_permanent)
     for message in _messages(events, "Killing", spec):
         if probe := re.search(r"failed (liveness|startup) probe", message):
             said = _messages(events, "Unhealthy", spec, probe[1].capitalize()) or [message]
@@ -162,10 +173,15 @@ def _messages(events: Events, reason: str, spec: Manifest, start: str = "") -> l
     ]
 
 
-def _missing_object_advice(cause: str) -> str | None:
-    if missing := re.search(r'(secret|configmap) "(.*?)" not found', cause):
-        kind = "Secret" if missing[1] == "secret" else "ConfigMap"
-        return f"Create the {kind} {missing[2]} in this namespace, or correct that name."
+def _manifest_advice(cause: str) -> str | None:
+    """The fix for a cause that lies in what the manifest names or demands."""
+    if missing := re.search(rf'({"|".join(_NAMED_KINDS)}) "(.*?)" not found', cause):
+        kind = _NAMED_KINDS[missing[1]]
+        return f"Create the {kind} {missing[2]} in this namespace, or correct the manifest."
+    if missing := re.search(r"couldn't find key (\S+) in (Secret|ConfigMap)", cause):
+        return f"Add {missing[1]} to that {missing[2]}, or correct the manifest."
+    if "has runAsNonRoot" in cause:
+        return "Give it a runAsUser other than 0 in the manifest."
     return None
 
 

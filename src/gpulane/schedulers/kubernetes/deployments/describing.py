@@ -17,7 +17,7 @@ from gpulane.schedulers.kubernetes.trouble import Trouble
 
 WITH_STATE = ("Pod", "Service", "PersistentVolumeClaim", *rollout.RUN_PODS)
 _JOURNAL = "gpulane-journal"  # the ConfigMap of `gpulane cluster`
-_HOLD_OTHERS = {
+_WHY_KEPT = {
     "Namespace": "deleting it would delete all that is in it, whoever made that",
     "CustomResourceDefinition": "deleting it would delete every object of its kind",
 }
@@ -110,7 +110,7 @@ def service_of(service: Manifest, problem: str | None = None) -> Service:
     )
 
 
-def object_of(found: Manifest, reason: str | None = None) -> AppliedObject:
+def object_of(found: Manifest, cause: Trouble | None = None) -> AppliedObject:
     """An object of any kind. One that is not WITH_STATE needs only its kind and metadata."""
     kind, metadata = kinds.name_of(found["apiVersion"], found["kind"]), found["metadata"]
     state, is_well = _condition_of(kind, found)
@@ -128,11 +128,12 @@ def object_of(found: Manifest, reason: str | None = None) -> AppliedObject:
         uid=metadata["uid"],
         created=trouble.seconds(metadata.get("creationTimestamp")),
         state=state,
-        is_well=False if reason else is_well,
+        is_well=False if cause else is_well,
         gpus=gpus,
-        reason=reason,
+        reason=cause.cause if cause else None,
+        fix=cause.fix if cause else None,
         is_applied=is_applied(found),
-        why_kept=_HOLD_OTHERS.get(kind),
+        why_kept=_WHY_KEPT.get(kind),
     )
 
 

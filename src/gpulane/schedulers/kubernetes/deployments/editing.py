@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from copy import deepcopy
@@ -118,7 +119,7 @@ def by_text(
         is_own = draft.is_deployment and describing.is_applied(found)
         if is_own and spec and spec["template"] != old_spec["template"]:
             sending.place(cluster, target, spec["template"]["spec"], force)
-        is_overtaken = editable(cluster, found).version != since and since is not None
+        is_overtaken = since not in (None, editable(cluster, found).version)
         return draft, _overtaken("it") if is_overtaken else None
 
     return change
@@ -142,11 +143,15 @@ def _rewrite_once(
     path, body = cluster.path_of(found), deepcopy(draft.manifest)
     metadata = body["metadata"]
     metadata["resourceVersion"] = found["metadata"]["resourceVersion"]
-    metadata["annotations"] = replacing.tools_notes(found) | (metadata.get("annotations") or {})
+    metadata["annotations"] = replacing.tool_annotations(found) | (
+        metadata.get("annotations") or {}
+    )
     try:
         tried = cluster.replace(path, body, dry_run=True)
     except Rejected as error:
-        error.message = sending.first_line(error.message)
+        error.message = sending.without_dump(error.message)
+        if re.search("immutable|updates may not|updates to .* are forbidden", error.message):
+            error.fix = f"To change that, delete the {draft.title} and create it anew."
         raise
     replaced = [replacing.replacement(found, tried)]
     if dry_run:

@@ -99,7 +99,7 @@ def _ending(cluster: ApiServer, pod: str, container: str, said: str) -> str | No
         cause = causes.of_pod(cluster, now)
         return cause.cause if cause else f"the container {container} has ended"
     # The Pod's status lags by a second or so. The runtime's own failures start with OCI.
-    is_the_runtime_s = "OCI runtime exec failed" in said and "nvidia-smi" not in said
-    if _HAS_ENDED.search(said) or is_the_runtime_s:
+    is_from_runtime = "OCI runtime exec failed" in said and "nvidia-smi" not in said
+    if _HAS_ENDED.search(said) or is_from_runtime:
         return f"the container {container} has ended"
     return None

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import random
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from copy import deepcopy
 
 from msgspec import Struct
 
@@ -15,12 +15,12 @@ from gpulane.errors import BadInput
 from gpulane.launch.image import needs_apptainer
 from gpulane.schedulers.kubernetes import placement
 from gpulane.schedulers.kubernetes.connection import Manifest
+from gpulane.schedulers.kubernetes.deployments import secret_values
 from gpulane.schedulers.kubernetes.format.pod import OLD_GPU_RESOURCE
 from gpulane.schedulers.kubernetes.format.values import fields, listed, text_of, typed
 from gpulane.schedulers.kubernetes.format.write import literal, manifest_text, memory_text
 
 SHARED_MEMORY_MIB = 8192  # the runtimes' 64 MB is too little for PyTorch's loaders
-WITHHELD = "(withheld)"
 _LIMITS = {
     "gpus": (1, 1024),
     "replicas": (0, 10_000),
@@ -29,6 +29,7 @@ _LIMITS = {
     "tail": (0, 10**9),
 }
 _REMOVED_VERSIONS = ("extensions/v1beta1", "apps/v1beta1", "apps/v1beta2")
+_NAME_LETTERS = "bcdfghjklmnpqrstvwxz2456789"  # as Kubernetes picks them
 _MOVED_KINDS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet")
 # The old Pod gives up its GPU first. By default the new one would wait for a spare GPU.
 _GPU_STRATEGY = {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}}
@@ -52,27 +53,10 @@ class Draft(Struct):
     @property
     def text(self) -> str:
         """As YAML, without the values of a Secret."""
-        return manifest_text(without_secrets(self.manifest))
+        return manifest_text(secret_values.withheld(self.manifest))
 
     def notice(self, message: str) -> None:
         self.notices.append(": ".join(filter(None, [self.where, self.title, message])))
-
-
-def secret_parts(manifest: Manifest) -> list[Manifest]:
-    """The mappings that may hold a Secret's values. Some tools copy those to its annotations."""
-    if manifest["kind"] != "Secret":
-        return []
-    annotations = manifest["metadata"].get("annotations")
-    parts = manifest.get("data"), manifest.get("stringData"), annotations
-    return [part if isinstance(part, dict) else {} for part in parts]
-
-
-def without_secrets(manifest: Manifest) -> Manifest:
-    """A copy of an object, with none of a Secret's values."""
-    shown = deepcopy(manifest)
-    for part in secret_parts(shown):
-        part.update(dict.fromkeys(part, WITHHELD))
-    return shown
 
 
 def checked_image(image: str) -> str:
@@ -158,7 +142,7 @@ def from_yaml(text: Text, *, is_edit: bool = False) -> list[Draft]:
     """
     repeats: list[str] = []
     documents = load_documents(text, lambda where, message: repeats.append(f"{where}: {message}"))
-    drafts = [_draft(document) for document in _objects(documents)]
+    drafts = _without_repeats([_draft(document) for document in _objects(documents)])
     if not drafts:
         raise BadInput("there is no Kubernetes object here", where=text.origin)
     for draft in () if is_edit else drafts:
@@ -173,13 +157,17 @@ def service_for(deployment: Manifest, port: int, target_port: int, kind: str) ->
     metadata = deployment["metadata"]
     owner = {"apiVersion": "apps/v1", "kind": "Deployment"}
     owner |= {"name": metadata["name"], "uid": metadata["uid"]}
+    # The Pods' other labels, such as a version, may change with an update.
+    selector, template = deployment["spec"]["selector"], deployment["spec"]["template"]
+    is_plain = not selector.get("matchExpressions")
+    labels = selector["matchLabels"] if is_plain else template["metadata"]["labels"]
     return {
         "apiVersion": "v1",
         "kind": "Service",
         "metadata": {"name": metadata["name"], "ownerReferences": [owner]},
         "spec": {
             "type": kind,
-            "selector": deployment["spec"]["template"]["metadata"]["labels"],
+            "selector": labels,
             "ports": [{"port": port, "targetPort": target_port}],
         },
     }
@@ -193,10 +181,21 @@ def _objects(documents: Sequence[Value]) -> Iterator[Value]:
         yield from _objects(listed(top["items"])) if is_list else [document]
 
 
+def _without_repeats(drafts: Sequence[Draft]) -> list[Draft]:
+    """One draft for each object. A later one would replace the earlier, so it takes its place."""
+    latest: dict[tuple[str, str, str | None], Draft] = {}
+    for draft in drafts:
+        key = draft.manifest["apiVersion"], draft.title, draft.manifest["metadata"].get("namespace")
+        if key in latest:
+            draft.notice(f"it is given twice, so the one at {latest[key].where} is ignored")
+        latest[key] = draft
+    return list(latest.values())
+
+
 def _draft(document: Value) -> Draft:
     """Check one object, and drop or bring up to date what the server would refuse."""
-    top = fields(document)
-    named = {**top, "metadata.name": fields(document, "metadata").get("name")}
+    top, metadata = fields(document), fields(document, "metadata")
+    named = {**top, "metadata.name": metadata.get("name") or metadata.get("generateName")}
     for key in ("apiVersion", "kind", "metadata.name"):
         if not (value := named.get(key)) or not value.text():
             raise document.error(
@@ -206,11 +205,16 @@ def _draft(document: Value) -> Draft:
     assert isinstance(manifest, dict)
     manifest |= {key: top[key].text() for key in ("apiVersion", "kind")}
     manifest.pop("status", None)
-    for key, value in fields(document, "metadata").items():
+    for key, value in metadata.items():
         if key in ("name", "namespace"):
             manifest["metadata"][key] = value.text()
         elif key in ("uid", "resourceVersion", "managedFields"):  # of a saved object's past life
             del manifest["metadata"][key]
+    if "name" not in metadata:  # the server makes up no name for an object that is applied
+        ending = "".join(random.choices(_NAME_LETTERS, k=5))
+        manifest["metadata"]["name"] = metadata["generateName"].text()[:58] + ending
+    if manifest["kind"] == "Secret" and manifest["apiVersion"] == "v1":
+        secret_values.check(document)
     draft = Draft(manifest, document.where)
     is_apps = manifest["apiVersion"] in ("apps/v1", *_REMOVED_VERSIONS)
     if is_apps and manifest["kind"] in _MOVED_KINDS:

@@ -33,7 +33,7 @@ def parse(tables: str) -> OpenPorts:
 
 
 def listening(cluster: ApiServer, pod: Manifest, wanted: Set[int]) -> OpenPorts | None:
-    """A Pod's TCP ports, or those of a like replica. None if gpulane can't look inside it."""
+    """A Pod's TCP ports, or those of another replica. None if gpulane can't look inside it."""
     owner, *_ = pod["metadata"].get("ownerReferences") or [pod["metadata"]]
     looks, now = _LOOKS.setdefault(cluster, {}), time.monotonic()
     at, found = looks.get(owner["uid"], (float("-inf"), None))

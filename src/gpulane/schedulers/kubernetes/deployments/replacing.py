@@ -10,13 +10,12 @@ from copy import deepcopy
 import msgspec
 
 from gpulane.schedulers.kubernetes.connection import Manifest
-from gpulane.schedulers.kubernetes.deployments import describing
-from gpulane.schedulers.kubernetes.deployments.manifests import secret_parts, without_secrets
+from gpulane.schedulers.kubernetes.deployments import describing, secret_values
 from gpulane.schedulers.kubernetes.deployments.reports import Replacement, WouldReplace
 from gpulane.schedulers.kubernetes.format.write import manifest_text
 
-_SERVER_S_FIELDS = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
-_TOOLS_NOTES = (
+_SERVER_FIELDS = ("uid", "resourceVersion", "generation", "creationTimestamp", "managedFields")
+_TOOL_ANNOTATIONS = (
     "deployment.kubernetes.io/revision",
     "kubectl.kubernetes.io/last-applied-configuration",
 )
@@ -28,25 +27,26 @@ def written_part(found: Manifest) -> Manifest:
     kept = deepcopy(found)
     kept.pop("status", None)
     metadata = kept["metadata"]
-    for key in _SERVER_S_FIELDS:
+    for key in _SERVER_FIELDS:
         metadata.pop(key, None)
-    for key in _TOOLS_NOTES:
+    for key in _TOOL_ANNOTATIONS:
         metadata.get("annotations", {}).pop(key, None)
     if not metadata.get("annotations"):
         metadata.pop("annotations", None)
     return {"apiVersion": kept["apiVersion"], "kind": kept["kind"], "metadata": metadata} | kept
 
 
-def tools_notes(found: Manifest) -> Manifest:
+def tool_annotations(found: Manifest) -> Manifest:
     """The annotations that `written_part` leaves out."""
     annotations = found["metadata"].get("annotations", {})
-    return {key: annotations[key] for key in _TOOLS_NOTES if key in annotations}
+    return {key: annotations[key] for key in _TOOL_ANNOTATIONS if key in annotations}
 
 
 def replacement(before: Manifest, after: Manifest) -> Replacement:
+    """The diff between two states of an object."""
     old, new = written_part(before), written_part(after)
-    old_shown, new_shown = without_secrets(old), without_secrets(new)
-    for was, now, shown in zip(*map(secret_parts, (old, new, new_shown)), strict=True):
+    old_shown, new_shown = secret_values.withheld(old), secret_values.withheld(new)
+    for was, now, shown in zip(*map(secret_values.parts_of, (old, new, new_shown)), strict=True):
         shown.update({key: _NEW_VALUE for key in now if was.get(key, now[key]) != now[key]})
     old_lines, new_lines = (manifest_text(each).splitlines() for each in (old_shown, new_shown))
     lines = list(difflib.unified_diff(old_lines, new_lines, lineterm=""))[2:]  # no file names

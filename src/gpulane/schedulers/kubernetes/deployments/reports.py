@@ -23,7 +23,7 @@ class Deployment(Struct, frozen=True, kw_only=True):
     images: tuple[str, ...]
     ports: tuple[int, ...]
     created: float | None  # Unix time
-    reason: str | None = None  # what holds it up; a list leaves this out
+    reason: str | None = None  # what holds it up; a list gives this only if `is_complete`
     fix: str | None = None
     uid: str = ""  # tells it from a later one of the same name
     is_applied: bool = False  # gpulane applied it
@@ -100,6 +100,7 @@ class AppliedObject(Struct, frozen=True, kw_only=True):
     is_well: bool | None = None  # None while it starts, and for a kind with no such state
     gpus: int = 0  # for each of its Pods
     reason: str | None = None  # what is wrong with it
+    fix: str | None = None
     is_applied: bool = True  # only a Deployment is ever shown without that
     why_kept: str | None = None  # why `delete` refuses it
 

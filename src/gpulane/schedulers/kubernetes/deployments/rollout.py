@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Generator, Iterable, Sequence
 
+from msgspec import structs
+
 from gpulane.backoff import Backoff
 from gpulane.errors import did_you_mean
 from gpulane.schedulers.kubernetes import trouble
@@ -94,7 +96,15 @@ def hindrance(
         found += [cause_of(pod) for pod in pods if _owner(pod) == metadata["name"]]
     if deployment["spec"].get("paused"):
         found.append(Trouble("its updates are paused", "Remove 'paused' from its manifest."))
-    return _gravest(found)
+    gravest = _gravest(found)
+    if (
+        gravest
+        and re.match(r"no node has \d+ GPUs? free", gravest.cause)
+        and _keeps_old_pods(deployment)
+    ):
+        fix = "Its old Pods keep their GPUs until then. Set maxUnavailable to 1 in the manifest."
+        return structs.replace(gravest, fix=f"{gravest.fix} {fix}")
+    return gravest
 
 
 def follow(cluster: ApiServer, name: str) -> Generator[tuple[Manifest, list[Manifest]], None, None]:
@@ -108,6 +118,16 @@ def follow(cluster: ApiServer, name: str) -> Generator[tuple[Manifest, list[Mani
         for _ in EACH_SECOND.tries(sleep=changed.await_next):
             [deployment] = watch.items() or [find(cluster, name)]
             yield deployment, own(deployment, pods.items())
+
+
+def _keeps_old_pods(deployment: Manifest) -> bool:
+    """Whether an update is under way that may stop no old Pod before a new one is available."""
+    spec, status = deployment["spec"], deployment["status"]
+    rolling = spec["strategy"].get("rollingUpdate")
+    if not rolling or status.get("updatedReplicas", 0) >= status.get("replicas", 0):
+        return False
+    allowed = str(rolling["maxUnavailable"])
+    return int(allowed[:-1]) * int(spec["replicas"]) < 100 if "%" in allowed else allowed == "0"
 
 
 def _is_observed(deployment: Manifest) -> bool:

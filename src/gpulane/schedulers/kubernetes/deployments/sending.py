@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 
 from gpulane.errors import GpulaneError, Refused
@@ -16,6 +17,7 @@ from gpulane.schedulers.kubernetes.settings import KubernetesSettings
 from gpulane.schedulers.kubernetes.survey import ClusterSurvey
 
 _FORBIDDEN, _INVALID = 403, 422
+_DUMP = re.compile(r"Invalid value: [\w.]*\{.{150,}?\}: ")
 
 
 def gpu_resource(cluster: ApiServer, settings: KubernetesSettings, count: int, force: bool) -> str:
@@ -59,15 +61,18 @@ def try_out(
                 if before:
                     replaced.append(replacing.replacement(before, after))
         except Rejected as error:
+            if _lacks_only_a_coming_account(error, drafts):
+                continue
             error.where = draft.where
             if before and error.code == _INVALID:
-                error.message = f"the {draft.title} exists, and {first_line(error.message)}"
+                error.message = f"the {draft.title} exists, and {without_dump(error.message)}"
                 error.fix = "Correct that, choose another name, or delete the old one first."
             raise
     return tuple(replaced)
 
 
 def in_use(replaced: Sequence[Replacement]) -> str:
+    """Say that these objects exist."""
     titles = ", ".join(each.object for each in replaced)
     return (
         f"the {titles} exists already" if len(replaced) == 1 else f"these exist already: {titles}"
@@ -103,9 +108,15 @@ def report(
     )
 
 
-def first_line(refusal: str) -> str:
-    """A refusal without the dump of the whole object that follows it for a Pod."""
-    return refusal.partition("\n")[0]
+def without_dump(refusal: str) -> str:
+    """A refusal without the copy of a whole spec that the server puts in or after it."""
+    return _DUMP.sub("", refusal.partition("\n")[0])
+
+
+def _lacks_only_a_coming_account(refusal: Rejected, drafts: Sequence[Draft]) -> bool:
+    """Whether a Pod was refused for want of a ServiceAccount that is to be applied with it."""
+    lacking = re.search(r'serviceaccount "(.*?)" not found', refusal.message)
+    return bool(lacking and f"ServiceAccount {lacking[1]}" in (each.title for each in drafts))
 
 
 def _existing(cluster: ApiServer, manifest: Manifest, *, is_needed: bool) -> Manifest | None:

@@ -16,7 +16,7 @@ from gpulane.launch.command import own_settings, python_defaults
 from gpulane.launch.site import Run
 from gpulane.schedulers.kubernetes import card_labels, devices
 from gpulane.schedulers.kubernetes.connection import Address, ApiServer, Manifest, Rejected
-from gpulane.schedulers.kubernetes.deployments.manifests import WITHHELD
+from gpulane.schedulers.kubernetes.deployments.secret_values import WITHHELD
 from gpulane.schedulers.kubernetes.format.write import manifest_text
 from gpulane.schedulers.kubernetes.jobs import (
     disks,
