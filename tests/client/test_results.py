@@ -200,3 +200,11 @@ def test_the_first_release_s_jobs_have_results_and_can_be_shown(client, user):
     assert brief(client.results(2, file="m{{lr}}.csv")) == [({"loss": 0.5},)]
     assert client.show(1).git is None
     assert client.run(user.write("again.yaml", client.show(1).text)).counts == {"succeeded": 2}
+
+
+def test_long_texts_are_cut_to_where_they_differ(client, printed):
+    path = "/scratch/projects/vision/checkpoints/of/all/runs/$pet/and/then/some/more/final.ckpt"
+    script = f"""echo "{{\\"best\\": \\"{path}\\"}}" >metrics.json"""
+    client.run(command=script, sweep={"pet": ["cats", "dogs"]}, outputs=["metrics.json"], gpus=0)
+    cells = [line.split()[-1] for line in printed("1").splitlines()[1:]]
+    assert cells == ["…/cats/…/final.ckpt", "…/dogs/…/final.ckpt"]

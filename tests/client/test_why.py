@@ -222,3 +222,13 @@ def test_a_cause_is_taken_only_from_a_file_of_the_tasks_own(user, name, is_blame
     user.gpulane("run", "job.sbatch", code=3)
     said = " ".join(user.json("why", "last")["reasons"])
     assert ("GPU memory" in said, "share one output file" in said) == (is_blamed, not is_blamed)
+
+
+def test_a_native_array_s_tasks_go_by_their_own_indices(user):
+    user.write("a.sbatch", "#!/bin/sh\n#SBATCH --array=1-5:2\n[ $SLURM_ARRAY_TASK_ID = 1 ]\n")
+    assert "index 3 (task 1) exited" in user.gpulane("run", "a.sbatch", code=1).stderr
+    reasons = user.json("why", "1")["reasons"]
+    assert [each.partition(" exited")[0] for each in reasons if " exited" in each] == [
+        "Index 3 (task 1)",
+        "Index 5 (task 2)",
+    ]

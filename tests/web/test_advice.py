@@ -32,6 +32,9 @@ KEPT = (
     "--cluster can name one",
     "Slurm counts no GPUs here",
 )
+NOT_OF_JOBS = re.compile(r"checks/|client/executor/")
+# Advice on what no page can do.
+NO_CONTROL = ("--task", "retry --force", "--dry-run", "To show a program", "takes changes")
 
 
 def texts_in(path):
@@ -62,6 +65,22 @@ def test_no_advice_in_the_source_reaches_a_page_with_a_flag_of_gpulane():
     shown = (re.sub("<code>.*?</code>", "", with_commands(text)) for text in sentences)
     left = [text for text in shown if own & {*FLAG.findall(text)}]
     assert [text for text in left if not any(kept in text for kept in KEPT)] == []
+
+
+def test_no_advice_about_jobs_names_a_command_that_a_page_stands_for():
+    having_pages = re.compile(
+        r"<code>gpulane (status|files|logs|gpus|rerun|retry|wait|cancel|run)\b"
+    )
+    shown = {
+        str(with_commands(text))
+        for path in SOURCE.rglob("*.py")
+        if not OFF_THE_PAGES.search(name := path.relative_to(SOURCE).as_posix())
+        and not NOT_OF_JOBS.search(name)
+        and "'gpulane " in path.read_text()
+        for text in texts_in(path)
+    }
+    left = [text for text in shown if having_pages.search(text)]
+    assert [text for text in left if not any(kept in text for kept in NO_CONTROL)] == []
 
 
 def test_each_control_that_advice_names_is_on_a_page():

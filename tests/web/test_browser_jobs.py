@@ -7,7 +7,7 @@ import unicodedata
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.chromium import chromium_page
+from tests.web.chromium import chromium_page, click
 from tests.web.visitor import open_console
 
 pytestmark = pytest.mark.testbed
@@ -25,10 +25,6 @@ def page(user, tmp_path):
 def visit(page, user, path, *words):
     origin, _, token = open_console(user, *words)[0].partition("/?")
     page.goto(f"{origin}{path}?{token}")
-
-
-def click(page, role, name):
-    page.get_by_role(role, name=name, exact=True).first.click()
 
 
 def fits_a_phone(page):
@@ -195,3 +191,31 @@ def test_a_sweep_over_ssh_shows_its_holder_its_files_and_its_results(user, bed, 
     click(page, "link", "Results")
     click(page, "link", "value")
     expect(page.locator("td.metrics")).to_have_text(["3", "7"])
+
+
+def test_updates_keep_the_focus_and_a_selection(user, page):
+    go = user.folder / "go"
+    script = f"""echo first >b.txt; echo $GPULANE_TASK >m.json
+        until [ -e '{go}' ]; do sleep 0.1; done
+        echo second >>b.txt; : >a.txt; echo $((9 - GPULANE_TASK)) >m.json; exec sleep 600"""
+    user.submit("--array=3", "--output=m.json", "-c", script)
+    visit(page, user, "/jobs/1")
+    results = page.context.browser.new_page(storage_state=page.context.storage_state())
+    results.goto(f"{page.url}/results?sort=metrics.value")
+    expect(results.locator("td.metrics")).to_have_text(["0", "1", "2"])
+    (task := results.locator("#results").get_by_role("link", name="Task 0")).focus()
+    click(page, "link", "View b.txt")
+    expect(text := page.locator("#file pre")).to_have_text("first")
+    link = page.get_by_role("link", name="View b.txt")
+    text.evaluate("""pre => {
+        const text = pre.firstChild.firstChild
+        getSelection().setBaseAndExtent(text, 1, text, 4)
+    }""")
+    link.focus()
+    go.touch()
+    expect(text).to_contain_text("second")
+    expect(page.locator("#outputs")).to_contain_text("a.txt")
+    expect(link).to_be_focused()
+    assert page.evaluate("getSelection().toString()") == "irs"
+    expect(results.locator("td.metrics")).to_have_text(["7", "8", "9"])
+    expect(task).to_be_focused()

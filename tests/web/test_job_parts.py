@@ -9,12 +9,12 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
+from gpulane.client.labels import LONGEST, told_apart, value_labels
 from gpulane.client.reports import JobStatus
 from gpulane.client.results.rows import ResultColumn, TaskResult
 from gpulane.gpu.card import Holder
 from gpulane.job.model import Job
 from gpulane.job.task import Task
-from gpulane.web.labels import LONGEST, told_apart, value_labels
 from gpulane.web.mentions import JobLinks
 from gpulane.web.pages.gpus import job_behind
 from gpulane.web.plot import MOST_POINTS, plot_of
@@ -99,11 +99,21 @@ def test_powers_of_ten_are_evenly_spaced():
     assert math.isclose(middle - low, high - middle)
 
 
+def test_values_too_close_to_label_get_round_ticks():
+    rates = ["0.003", "0.01", "0.03", "0.1", "0.3", "1", "3", "10"]
+    ticks = plotted(rates, range(8)).across.ticks
+    assert [tick.label for tick in ticks] == ["0.01", "0.1", "1", "10"]
+
+
 def test_names_get_a_row_each_even_with_no_number():
     plot = plotted(["sgd", "adam", 7, "sgd"], [1, math.nan, 2, 3])
     rows = {tick.label: tick.at for tick in plot.down.ticks}
     assert [*rows] == ["sgd", "adam", "7"] and plot.lacking == 1
     assert [point.y for point in plot.points] == [rows["sgd"], rows["7"], rows["sgd"]]
+
+
+def test_an_empty_value_has_a_label():
+    assert [tick.label for tick in plotted(["", "sgd"], [1, 2]).down.ticks] == ['""', "sgd"]
 
 
 def test_too_many_names_are_all_left_out():
@@ -129,7 +139,8 @@ def test_a_crowded_plot_keeps_its_outlier():
         ("A.SVG", b"<svg xmlns=''>", FilePreview("image/svg+xml", "<svg xmlns=''>")),
         ("a.txt", "wide é".encode("utf-16"), FilePreview(None, "wide é")),
         ("a.txt", b"caf\xe9", FilePreview(None, "caf\ufffd")),
-        ("a.log", b"\x1b[31m10%\r99%", FilePreview(None, "99%")),
+        ("a.log", b"\x1b[31m10%\r99%\n", FilePreview(None, "99%\n")),
+        ("mac.csv", b"a,b\r1,2", FilePreview(None, "a,b\n1,2")),
         ("a.txt", b"PK\x03\x04\0\0", FilePreview()),
         ("a.txt", bytes(range(128, 256)), FilePreview()),
         ("empty", b"", FilePreview(None, "")),

@@ -18,6 +18,7 @@ from tests.harness import until
         ),
         ({"gpus.count": "3", "gpus.model": "T4"}, {"gpus-count"}),  # only together
         ({"time": "90", "grace": "1m", "signal": "USR1", "resume": "2"}, {"time"}),
+        ({"time": "90", "grace": "5x", "signal": "NONE"}, {"time", "grace", "signal"}),
         ({"workdir": "absent", "inputs": "a", "gpus.count": "9"}, {"workdir", "gpus-count"}),
     ],
 )
@@ -47,3 +48,8 @@ def test_the_preview_gives_each_formats_own_indices(console):
 
         page = until(previewed)
         assert tasks in page.text and "launch.sh" in page.text
+
+
+def test_scheduler_options_for_a_target_with_no_scheduler(console):
+    errors = console.post("/jobs/new", {"command": "true", "native": "--account=lab"}).errors()
+    assert errors == {"form-native": "local has no scheduler to give options to."}

@@ -94,6 +94,11 @@ def test_mistakes_and_a_pasted_array_on_slurm(user, page):
     page.goto(open_console(user)[0])
     advice = three_mistakes_stand_beside_their_fields(page)
     expect(field(page, re.search("“(.*?)”", advice)[1])).to_be_visible()
+    page.get_by_text("Scheduling").click()
+    fill(page, Model="", Image="absent.sif", **{"Scheduler options": "--partition=none"})
+    errors = {"GPUs": "needs 9", "Image": "doesn't exist", "Scheduler options": "partition 'none'"}
+    for label, error in errors.items():
+        expect(field(page, label)).to_have_accessible_description(re.compile(error))
     an_array_shows_its_own_indices_and_script(page, SBATCH)
     assert user.read("out_7.log") == "mine is 7\n"
     go(page, "Edit and submit again")
@@ -210,3 +215,42 @@ def test_a_restart_of_the_console_loses_nothing_and_leaks_nothing(user, page):
         until_kept(user, "echo after")
         address, _ = open_console(user)
     assert user.json("status") == []
+
+
+def test_kept_text_stays_out_of_the_field_where_the_user_already_is(user, page):
+    page.goto(open_console(user)[0])
+    go(page, "New job")
+    fill(page, Command="old", Name="kept")
+    until_kept(user, "kept")
+
+    def once_the_user_is_there(route):
+        field(page, "Command").focus()
+        route.continue_()
+
+    page.route("**/unsent?*", once_the_user_is_there)
+    page.reload()
+    expect(field(page, "Name")).to_have_value("kept")
+    page.keyboard.type("new")
+    expect(field(page, "Command")).to_have_value("new")
+    expect(page.get_by_role("button", name="Start afresh")).to_be_visible()
+    click(page, "button", "Bring those changes back")
+    expect(field(page, "Command")).to_have_value("old")
+
+
+def test_each_tab_keeps_its_own_text(user, page):
+    page.goto(open_console(user)[0])
+    go(page, "New job")
+    other = page.context.browser.new_page(storage_state=page.context.storage_state())
+    other.goto(page.url)
+    for tab, text in (page, "echo one"), (other, "echo two"):
+        fill(tab, Command=text)
+        until_kept(user, text)
+    page.reload()
+    expect(field(page, "Command")).to_have_value("echo one")
+    click(page, "button", "Submit job")
+    page.wait_for_url("**/jobs/1")
+    other.reload()
+    expect(field(other, "Command")).to_have_value("echo two")
+    until_kept(user, "echo two")
+    go(page, "New job")
+    expect(field(page, "Command")).to_have_value("echo two")  # its own has been submitted

@@ -14,7 +14,7 @@ from gpulane.cli.output import is_terminal, say, show_live_line
 from gpulane.client.api import Client
 from gpulane.client.plain_text import printable
 from gpulane.client.reports import JobStatus, LogChunk
-from gpulane.job.params_text import failure_text
+from gpulane.job.params_text import failure_text, lookalikes
 from gpulane.job.task import Task
 
 _REDRAW_S = 0.1
@@ -161,8 +161,9 @@ def _report_end(job: JobStatus) -> None:
     more = f". See 'gpulane why {job.id}'." if job.state in ("failed", "lost") else ""
     say(f"job {job.id} {verb}{code} on {place_of(job)}{tasks}{reason.rstrip('.')}{more}")
     failed = [task for task in job.tasks if task.state in ("failed", "lost") and task.params]
+    whole = lookalikes(task.params for task in failed[:_FAILURES_NAMED])
     for task in failed[:_FAILURES_NAMED]:
-        say(f"task {failure_text(task)}")
+        say(failure_text(task, whole))
     if failed[_FAILURES_NAMED:]:
         say(f"'gpulane status {job.id}' lists the others")
     for hint in job.hints:

@@ -129,10 +129,14 @@ def _about_the_others(job: StoredJob, failed: list[Task], *, is_first_told: bool
         return []
     untold = failed[1:] if is_first_told and failed[0].exit_code is not None else failed
     whole = lookalikes(task.params for task in failed)
-    told = [f"Task {failure_text(task, whole)}." for task in untold]
+    told = [f"{_capitalized(failure_text(task, whole))}." for task in untold]
     if more := job.counts.get("failed", 0) + job.counts.get("lost", 0) - len(failed):
         told.append(f"'gpulane status {job.id}' lists the other {more:,} with their values.")
     return told
+
+
+def _capitalized(text: str) -> str:
+    return text[:1].upper() + text[1:]
 
 
 def _where_to_look(context: Context, job: StoredJob) -> str:
@@ -169,7 +173,7 @@ def _about_the_end(
     """What the task's exit code means: sentences, each with any advice. `whole` isn't cut."""
     if task.exit_code is None:
         return []
-    who = f"Task {task_label(task, whole)}" if job.size > 1 or task.params else "It"
+    who = _capitalized(task_label(task, whole)) if job.size > 1 or task.params else "It"
     where = f" on {task.host}" if task.host else ""
     is_timed_out = task.exit_code == TIME_LIMIT and task.reason_code is ReasonCode.TIME_LIMIT
     if is_timed_out and (limit := (asked := context.store.run(job).job).time_s):

@@ -41,12 +41,18 @@ def lookalikes(every: Iterable[Mapping[str, str]]) -> set[str]:
 
 
 def task_label(task: Task, whole: Container[str] = ()) -> str:
-    """The task's number and any values, as in `3 (lr=0.1)`."""
-    return f"{task.index} ({params_text(task.params, whole)})" if task.params else str(task.index)
+    """The task's number and any values, as in `task 3 (lr=0.1)`.
+
+    A native array's own index comes first, as in `index 7 (task 3)`, since its author knows that.
+    """
+    if task.params.keys() == {"index"} and task.params["index"].isdecimal():
+        return f"index {task.params['index']} (task {task.index})"
+    values = f" ({params_text(task.params, whole)})" if task.params else ""
+    return f"task {task.index}{values}"
 
 
 def failure_text(task: Task, whole: Container[str] = ()) -> str:
-    """How a task that failed or was lost has ended, as in `3 (lr=0.1) exited with code 1`."""
+    """How a task that failed or was lost has ended, as in `task 3 exited with code 1`."""
     end = "was lost" if task.state == "lost" else "failed"
     if task.exit_code:
         end = f"exited with code {task.exit_code}"

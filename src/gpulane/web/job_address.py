@@ -21,7 +21,7 @@ def task_in(visit: Visit, job: JobStatus) -> tuple[Task, int]:
     else:
         found = [*visit.client.tasks(job.id, start=index, limit=1)]
     if not found:
-        fix = f"Its tasks are 0 to {job.size - 1}."
+        fix = f"Its tasks are 0 to {job.size - 1}." if job.size > 1 else "Its only task is 0."
         raise BadInput(f"job {job.id} has no task {index}", fix=fix)
     [task] = found
     return task, min(visit.number("attempt") or task.attempt, task.attempt)

@@ -10,9 +10,9 @@ import re
 
 from markupsafe import Markup
 
+from gpulane.client.labels import told_apart
 from gpulane.client.reports import JobStatus
 from gpulane.errors import BadInput
-from gpulane.web.labels import told_apart
 from gpulane.web.rendering import with_commands
 from gpulane.web.visit import Visit
 

@@ -9,16 +9,17 @@ from itertools import pairwise
 
 from msgspec import Struct
 
+from gpulane.client.labels import told_apart
 from gpulane.client.results.metrics import Metric, number_in
-from gpulane.client.results.rows import ResultColumn, TaskResult, spelt
-from gpulane.web.labels import told_apart
+from gpulane.client.results.rows import ResultColumn, TaskResult, cell_text
 
 MOST_POINTS = 1000
 MOST_COLOURS = 6
 _MOST_TICKS = 6
 _MOST_NAMED_ROWS = 60
 _MARGIN = 6  # percent
-_CLOSEST_TICKS = 14
+_CLOSEST_TICKS = 14  # percent
+_EMPTY = '""'  # the label of an empty value
 # The least ratio of the largest number to the smallest at which an axis may be logarithmic.
 _VALUE_RATIO = 8
 _METRIC_RATIO = 100
@@ -62,14 +63,6 @@ class Plot(Struct, frozen=True):
     covered: int  # tasks left out of a crowded plot, each close to one that is drawn
 
 
-def cell_text(cell: Metric) -> str:
-    """A value or a metric for people. Empty if there is none."""
-    cell = spelt(cell)
-    if cell is None:
-        return ""
-    return f"{cell:.6g}" if isinstance(cell, float) else str(cell)
-
-
 def finite(cell: Metric) -> float | None:
     """The cell as a number that an axis can hold, if it is one."""
     number = number_in(cell)
@@ -99,13 +92,17 @@ def plot_of(
     heights = [height for _, _, height in drawn]
     title = value.heading if value else "task"
     if is_named:
-        across, xs = _numbered(metric.heading, heights, _METRIC_RATIO)
+        across, xs = _number_axis(metric.heading, heights, _METRIC_RATIO)
         names = [cell_text(cell) for _, cell, _ in drawn]
-        down, ys = _named(title, names, [cell_text(cell) for _, cell in cells if cell is not None])
+        down, ys = _named_axis(
+            title, names, [cell_text(cell) for _, cell in cells if cell is not None]
+        )
     else:
         numbers = [finite(cell) or 0 for _, cell, _ in drawn]
-        across, xs = _numbered(title, numbers, _VALUE_RATIO if value else math.inf, is_swept=True)
-        up, ups = _numbered(metric.heading, heights, _METRIC_RATIO)
+        across, xs = _number_axis(
+            title, numbers, _VALUE_RATIO if value else math.inf, is_swept=True
+        )
+        up, ups = _number_axis(metric.heading, heights, _METRIC_RATIO)
         down = Axis(up.title, [Tick(100 - tick.at, tick.label) for tick in up.ticks], up.is_log)
         ys = [100 - each for each in ups]
     groups = list(dict.fromkeys(cell_text(colour.cell(row)) for row in rows)) if colour else []
@@ -119,13 +116,13 @@ def plot_of(
         down,
         has_named_rows=is_named,
         points=shown,
-        legend=[labels[group] for group in groups],
+        legend=[labels[group] or _EMPTY for group in groups],
         lacking=len(rows) - len(points),
         covered=len(points) - len(shown),
     )
 
 
-def _named(title: str, names: list[str], every: list[str]) -> tuple[Axis, list[float]]:
+def _named_axis(title: str, names: list[str], every: list[str]) -> tuple[Axis, list[float]]:
     """An axis with a row for each of `every`, and the place of each of `names` on it.
 
     Too many rows get no labels, since one for some would seem to stand for their neighbours.
@@ -133,18 +130,19 @@ def _named(title: str, names: list[str], every: list[str]) -> tuple[Axis, list[f
     rows = list(dict.fromkeys(every))
     places = {name: 100 * (at + 0.7) / (len(rows) + 0.1) for at, name in enumerate(rows)}
     labels = told_apart(rows) if len(rows) <= _MOST_NAMED_ROWS else {}
-    ticks = [Tick(places[name], labels[name]) for name in rows if labels]
+    ticks = [Tick(places[name], labels[name] or _EMPTY) for name in rows if labels]
     return Axis(title, ticks), [places[name] for name in names]
 
 
-def _numbered(
+def _number_axis(
     title: str, numbers: list[float], log_ratio: float, *, is_swept: bool = False
 ) -> tuple[Axis, list[float]]:
-    """An axis for the numbers, and their places on it. A few swept ones are its own ticks."""
+    """An axis for the numbers, and their places on it. Swept ones are its ticks, if they fit."""
     distinct = sorted(set(numbers))
     is_log = _is_geometric(distinct, log_ratio)
     place = _log_place(distinct) if is_log else _even_place(distinct[0], distinct[-1])
-    if len(distinct) == 1 or (is_swept and len(distinct) <= 2 * _MOST_TICKS):
+    have_room = all(place(high) - place(low) >= _CLOSEST_TICKS for low, high in pairwise(distinct))
+    if len(distinct) == 1 or (is_swept and have_room):
         marks = distinct
     else:
         marks = _powers(distinct) if is_log else _round_numbers(distinct[0], distinct[-1])
@@ -152,7 +150,8 @@ def _numbered(
     for mark in marks:
         if not spaced or place(mark) - place(spaced[-1]) >= _CLOSEST_TICKS:
             spaced.append(mark)
-    ticks = [Tick(place(mark), label) for mark, label in zip(spaced, _spelt(spaced), strict=True)]
+    labels = _tick_labels(spaced)
+    ticks = [Tick(place(mark), label) for mark, label in zip(spaced, labels, strict=True)]
     return Axis(title, ticks, is_log), [place(number) for number in numbers]
 
 
@@ -203,7 +202,7 @@ def _round_numbers(low: float, high: float) -> list[float]:
     return [min(max(count * step, low), high) for count in counts] if counts[1:] else [low, high]
 
 
-def _spelt(numbers: list[float]) -> list[str]:
+def _tick_labels(numbers: list[float]) -> list[str]:
     """The numbers with as many digits as tell them apart, and six at least."""
     for digits in range(6, 18):
         labels = [f"{number:.{digits}g}" for number in numbers]

@@ -50,5 +50,7 @@ def preview_of(name: str, start: bytes) -> FilePreview:
     text = decoder.decode(start[:TEXT_BYTES], final=not is_cut)
     if "\0" in text or len(_CONTROLS.findall(text)) > max(_MOST_CONTROLS * len(text), 2):
         return FilePreview()
+    if "\n" not in text:  # its lines end as on old Macs, and are no progress bar to be redrawn
+        text = text.replace("\r", "\n")
     is_svg = name.lower().endswith(".svg") and _SVG_ROOT.search(start)
     return FilePreview("image/svg+xml" if is_svg else None, terminal_text(text), is_cut)

@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
+from gpulane.client.labels import told_apart
 from gpulane.client.results.metrics import number_in
-from gpulane.client.results.rows import ResultColumn, TaskResult, columns_of, ranked
-from gpulane.web.labels import told_apart
-from gpulane.web.plot import MOST_COLOURS, Plot, cell_text, finite, plot_of
+from gpulane.client.results.rows import ResultColumn, TaskResult, cell_text, columns_of, ranked
+from gpulane.web.plot import MOST_COLOURS, Plot, finite, plot_of
 
 MOST_METRICS = 40  # as columns
 _MOST_CHOICES = 500

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -93,7 +94,9 @@ class TypedJob:
             self.client.target(self.on)
         except BadInput as error:
             self.form.reject(error, "on")
-        shown = self._tried(lambda: self.client.show(self._file(), **self._keys()), self.main_field)
+        shown = self._without_mistakes(
+            lambda: self.client.show(self._file(), **self._keys()), self.main_field
+        )
         return None if self.form.errors else shown
 
     def dry_run(self) -> DryRun | None:
@@ -101,7 +104,9 @@ class TypedJob:
         self.checked()
         if {"on", "pasted"} & self.form.errors.keys():
             return None
-        request = self._tried(lambda: self._send(self.client.dry_run, self.client.dry_rerun), "on")
+        request = self._without_mistakes(
+            lambda: self._send(self.client.dry_run, self.client.dry_rerun), "on"
+        )
         return None if self.form.errors else request
 
     def submit(self) -> str:
@@ -115,7 +120,8 @@ class TypedJob:
         where = error.where or self._key_named_in(error.message) or ""
         if self.old and self.old.file and where.partition(":")[0] == self.old.file.origin:
             where = "pasted" + where.removeprefix(self.old.file.origin)
-        if _DEPENDS_ON.get(where) in {*self.form.errors, *self._left_out}:
+        is_unreadable = error.message.startswith("'")  # as in "'5x' is not a time"
+        if _DEPENDS_ON.get(where) in {*self.form.errors, *self._left_out} and not is_unreadable:
             self._left_out.add(where)
         else:
             self.form.reject(GpulaneError(error.message, where=where, fix=error.fix), otherwise)
@@ -131,21 +137,31 @@ class TypedJob:
         self.form.errors.setdefault("", "\n".join(filter(None, (hosts, error.fix))))
 
     def _key_named_in(self, message: str) -> str | None:
-        """The filled field that a refusal quotes, as in "local can't honour 'image'"."""
-        filled = (name for name, text in self.form.typed.items() if text)
-        return next((name for name in filled if f"'{name}'" in message), None)
+        """The filled field that a refusal is about, going by its words.
 
-    def _tried(self, call: Callable[[], T], otherwise: str) -> T | None:
-        """Call again and again, each time without the fields that were found wrong."""
+        It names the key, as in "can't honour 'image'" and "the image x doesn't exist", or quotes
+        a word of the scheduler options, as in "no node in a partition 'big'".
+        """
+        quoted = set(re.findall(r"(?<!\w)'([^']+)'", message))
+        for name, text in self.form.typed.items():
+            if text and (name in quoted or message.startswith(f"the {name} ")):
+                return name
+        return "native" if quoted & set(re.split(r"[\s=]", self.form.typed["native"])) else None
+
+    def _without_mistakes(self, call: Callable[[], T], otherwise: str) -> T | None:
+        """Call, and after each error call again without the field that it is about.
+
+        The client raises one error at a time, and this is how the form comes to show them all.
+        """
         while True:
-            self._keys()  # which finds the text that can't be read
+            self._keys()  # gives an error to each field that can't be read
             known = len(self.form.errors) + len(self._left_out)
             try:
                 return call()
             except (BadInput, Refused) as error:
                 self.reject(error, otherwise)
-            is_news = len(self.form.errors) + len(self._left_out) > known
-            if not is_news or {"on", "pasted"} & self.form.errors.keys():
+            is_new_error = len(self.form.errors) + len(self._left_out) > known
+            if not is_new_error or {"on", "pasted"} & self.form.errors.keys():
                 return None
 
     def _send(self, anew: Callable[..., T], again: Callable[..., T]) -> T:
@@ -179,6 +195,8 @@ class TypedJob:
 
     def _keys(self) -> dict[str, Any]:
         """The job's keys, from the fields that have no error."""
+        if self.form.typed["native"].strip() and self.schedulers[self.on] == "local":
+            self.form.errors["native"] = f"{self.on} has no scheduler to give options to."
         not_keys = {"on", "force", "pasted", *self._left_out}
         keys: dict[str, Any] = {k: v for k, v in self.form.values().items() if k not in not_keys}
         if "native" in keys:

@@ -1,7 +1,8 @@
 """Keep what was typed into a form until it is submitted, in files that only the user can read.
 
 A browser's own storage belongs to a port, which another user's server may have next, and a new
-console may have another. So it holds only what has yet to arrive here, encrypted with `key`.
+console may have another. So it holds only what has yet to arrive here, and each tab's own text
+while that tab is open. Both are encrypted with `key`.
 """
 
 from __future__ import annotations

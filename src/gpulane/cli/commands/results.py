@@ -5,17 +5,19 @@ from __future__ import annotations
 import argparse
 import shutil
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 
 from msgspec.structs import replace
 
 from gpulane.cli.arguments import add_job, add_json
 from gpulane.cli.output import client_for, print_json, print_table, say
+from gpulane.client.labels import told_apart
 from gpulane.client.plain_text import printable
 from gpulane.client.results.rows import (
     ResultColumn,
     TaskResult,
+    cell_text,
     column_for,
     columns_of,
     spelt,
@@ -24,7 +26,7 @@ from gpulane.client.results.rows import (
 from gpulane.errors import BadInput, Unreachable, did_you_mean
 
 _METRICS_SHOWN = 40
-_LONGEST_CELL = 40
+Cell = Callable[[ResultColumn, TaskResult], str]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -97,16 +99,17 @@ def _print_tables(
     metrics = [each for each in columns if each.group == "metrics" and not each.is_echo(rows)]
     metrics.sort(key=lambda each: each != key)
     shown = metrics if is_narrowed else metrics[:_METRICS_SHOWN]
-    first, *further = _blocks(rows, params, shown)
+    cell = _cells_of(rows, shown)
+    first, *further = _blocks(rows, params, shown, cell)
     print_table(
         ["TASK", "STATE", *(printable(each.heading) for each in first), "NOTE"],
-        ([row.task, row.state, *(_cell(each, row) for each in first), row.note] for row in rows),
+        ([row.task, row.state, *(cell(each, row) for each in first), row.note] for row in rows),
     )
     for block in further:
         print()
         print_table(
             ["TASK", *(printable(each.heading) for each in block)],
-            ([row.task, *(_cell(each, row) for each in block)] for row in rows),
+            ([row.task, *(cell(each, row) for each in block)] for row in rows),
         )
     if any(row.metrics and not row.is_final for row in rows):
         say("* marks metrics that may not be final: see the task's note")
@@ -115,12 +118,12 @@ def _print_tables(
 
 
 def _blocks(
-    rows: Sequence[TaskResult], params: list[ResultColumn], metrics: list[ResultColumn]
+    rows: Sequence[TaskResult], params: list[ResultColumn], metrics: list[ResultColumn], cell: Cell
 ) -> Iterator[list[ResultColumn]]:
     """The columns in groups that fit the terminal. The first has the values and a metric."""
 
     def width(column: ResultColumn) -> int:
-        return 2 + max(len(column.heading), *(len(_cell(column, row)) for row in rows[:1000]))
+        return 2 + max(len(column.heading), *(len(cell(column, row)) for row in rows[:1000]))
 
     room = shutil.get_terminal_size((160, 24)).columns
     block = [*params, *metrics[:1]]
@@ -135,13 +138,20 @@ def _blocks(
     yield block
 
 
-def _cell(column: ResultColumn, row: TaskResult) -> str:
-    value = spelt(column.cell(row))
-    if column.group == "params":
-        return str(value)
-    if value is None:
-        return "-"
-    text = f"{value:.6g}" if isinstance(value, float) else str(value)
-    if len(text) > _LONGEST_CELL:
-        text = f"{text[: _LONGEST_CELL - 3]}..."
-    return text if row.is_final else f"{text}*"
+def _cells_of(rows: Sequence[TaskResult], metrics: list[ResultColumn]) -> Cell:
+    """What gives a cell's text. A long metric is cut to where it differs from the others."""
+    labels = {}
+    for metric in metrics:
+        values = map(metric.cell, rows)
+        labels[metric] = told_apart(value for value in values if isinstance(value, str))
+
+    def cell(column: ResultColumn, row: TaskResult) -> str:
+        value = column.cell(row)
+        if column.group == "params":
+            return str(value)
+        if value is None:
+            return "-"
+        text = labels[column][value] if isinstance(value, str) else cell_text(value)
+        return text if row.is_final else f"{text}*"
+
+    return cell

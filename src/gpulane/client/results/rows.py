@@ -202,6 +202,14 @@ def column_for(rows: Sequence[TaskResult], key: str) -> ResultColumn | None:
     return named[0] if named else None
 
 
+def cell_text(cell: Metric) -> str:
+    """A value or a metric for people. Empty if there is none."""
+    cell = spelt(cell)
+    if cell is None:
+        return ""
+    return f"{cell:.6g}" if isinstance(cell, float) else str(cell)
+
+
 def ranked(rows: Sequence[TaskResult], key: str, *, descending: bool) -> list[TaskResult]:
     """The rows by one column. By a metric, sound rows come first in either direction."""
     if key.startswith("-"):

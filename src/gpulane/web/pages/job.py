@@ -9,13 +9,13 @@ from typing import Any
 
 from starlette.responses import JSONResponse, Response
 
+from gpulane.client.labels import value_labels
 from gpulane.client.reports import Explanation, JobStatus
 from gpulane.errors import GpulaneError
 from gpulane.job.task import STATES, Task
 from gpulane.job.units import counted
 from gpulane.store.folder import STREAMS, Stream
 from gpulane.web.job_address import job_in, task_in
-from gpulane.web.labels import value_labels
 from gpulane.web.mentions import JobLinks
 from gpulane.web.pages.job_files import panel_of
 from gpulane.web.paging import task_page

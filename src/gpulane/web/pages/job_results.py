@@ -13,12 +13,11 @@ from msgspec import Struct
 from starlette.responses import Response
 
 from gpulane.client.reports import JobStatus
-from gpulane.client.results.rows import ResultColumn, write_results
+from gpulane.client.results.rows import ResultColumn, cell_text, write_results
 from gpulane.errors import BadInput, GpulaneError
 from gpulane.web.job_address import job_in
 from gpulane.web.mentions import JobLinks
 from gpulane.web.paging import numbered_page
-from gpulane.web.plot import cell_text
 from gpulane.web.questions import LatestAnswer, Question
 from gpulane.web.results_table import ResultsTable, key_of
 from gpulane.web.visit import Visit, download, route

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from starlette.responses import Response
 
-from gpulane.web.labels import told_apart
+from gpulane.client.labels import told_apart
 from gpulane.web.mentions import JobLinks
 from gpulane.web.paging import job_page
 from gpulane.web.visit import Visit, route

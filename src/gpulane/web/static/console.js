@@ -40,7 +40,7 @@ function filterAsTyped(form) {
     const filters = [...new FormData(form)].filter(([, value]) => value);
     address = `${form.action}?${new URLSearchParams(filters)}`;
     history.replaceState(null, "", address);
-    refresh();
+    refresh().catch(() => (offline.hidden = false));
   });
 }
 

@@ -6,7 +6,7 @@ export function parse(html) {
 
 export function morph(node, newer) {
   if (node.nodeType !== Node.ELEMENT_NODE) {
-    if (node.nodeValue !== newer.nodeValue) node.nodeValue = newer.nodeValue;
+    if (node.data !== newer.data) changeText(node, newer.data);
     return;
   }
   if (node.matches("[data-log], [data-typed]")) return; // the log's follower or the user owns it
@@ -23,7 +23,9 @@ export function morph(node, newer) {
       showEnds(child);
       continue;
     }
-    while (next !== old) next = removeAndAdvance(next);
+    // A row that has overtaken the one where the reader is gets moved, so that this one stays.
+    if (isReaderBetween(next, old)) node.insertBefore(old, next);
+    else while (next !== old) next = removeAndAdvance(next);
     morph(old, child);
     next = old.nextSibling;
   }
@@ -43,6 +45,23 @@ export function showEnds(part) {
 function counterpart(old, child) {
   while (old && child.id && old.id !== child.id) old = old.nextSibling;
   return old?.nodeName === child.nodeName && old.id === child.id ? old : null;
+}
+
+// Whether an element with an id, from `first` up to `end`, has the focus or a selection's start.
+function isReaderBetween(first, end) {
+  const places = [document.activeElement, getSelection().anchorNode];
+  for (let node = first; node !== end; node = node.nextSibling) {
+    if (node.id && places.some((place) => node.contains(place))) return true;
+  }
+  return false;
+}
+
+// Replace only what follows the common start, so that a selection in a growing text stays.
+function changeText(node, text) {
+  const old = node.data;
+  let same = 0;
+  while (same < old.length && old[same] === text[same]) same++;
+  node.replaceData(same, old.length - same, text.slice(same));
 }
 
 function removeAndAdvance(node) {

@@ -14,6 +14,9 @@ let sealing = Promise.resolve();
 let sending = Promise.resolve();
 
 export function keepTyping() {
+  // Each tab has a copy of its own text, until a submission of it leads to another page.
+  if (!answered) sessionStorage.removeItem(sessionStorage.getItem("submitted"));
+  sessionStorage.removeItem("submitted");
   document.addEventListener("input", ({ target }) => {
     if (target.matches(FIELDS) && target.form?.matches("[method=post]")) change(target);
   });
@@ -32,14 +35,15 @@ function unsentOf(form) {
   return kept.get(form);
 }
 
-// The same in every console. A form that was opened filled shares nothing with a blank one.
+// The name under which a form's text is kept, the same in every console.
+// A form that was opened filled shares nothing with a blank one.
 function nameOf(form) {
   const [path] = actionOf(form).split("?");
   if (answered?.split(/[ ?]/)[0] === path) return answered;
   return isFilled(form) ? `${path} ${location.pathname.replace(ROOT, "")}${location.search}` : actionOf(form);
 }
 
-// That of a filled form may name the version of what it was filled from.
+// Where the form posts to. For a filled form, that may name the version that it was filled from.
 function actionOf(form) {
   return form.getAttribute("action").replace(ROOT, "");
 }
@@ -58,13 +62,17 @@ function firstValue(field) {
   return field.type === "checkbox" ? (field.defaultChecked ? "on" : "") : field.defaultValue;
 }
 
+function isEdited(field) {
+  return valueOf(field) !== firstValue(field);
+}
+
 function change(field) {
   const unsent = unsentOf(field.form);
   unsent.values[field.name] = valueOf(field);
   save(unsent);
 }
 
-// The browser's own copy covers the time until the console has it, which may be a later console.
+// Send the text to the console. Until it, or a later console, has it, the browser keeps a copy.
 function save(unsent) {
   const at = (unsent.at = Math.max(Date.now(), unsent.at + 1));
   const text = JSON.stringify(unsent);
@@ -80,14 +88,12 @@ function save(unsent) {
 async function bringBack(form) {
   const unsent = unsentOf(form);
   const fields = [...form.querySelectorAll(FIELDS)];
-  const [there, here] = await Promise.all([
-    fetch(`${ROOT}/unsent?${new URLSearchParams({ form: unsent.form })}`).then((r) => r.json(), () => null),
-    unseal(unsent.form).catch(() => null),
-  ]);
-  const earlier = (here?.at > (there?.at ?? 0) ? here : there) ?? { at: 0, values: {} };
-  unsent.at = Math.max(unsent.at, earlier.at);
-
-  const isEdited = (field) => valueOf(field) !== firstValue(field);
+  const key = await slot(unsent.form);
+  addEventListener("submit", ({ target, defaultPrevented }) => {
+    if (target === form && !defaultPrevented) sessionStorage.setItem("submitted", key);
+  });
+  const earlier = await earlierText(unsent);
+  const typedMeanwhile = fields.filter(isEdited);
   const inAddress = new URLSearchParams(location.search);
   const lacking = fields.filter(
     (field) => !inAddress.has(field.name) && (earlier.values[field.name] ?? valueOf(field)) !== valueOf(field),
@@ -97,12 +103,27 @@ async function bringBack(form) {
     if (chosen.length) show("restored", () => startAfresh(form));
   };
   const goesOn = !isFilled(form) || (isReturn() && earlier.action === unsent.action);
-  const typedMeanwhile = fields.filter(isEdited);
-  if (unsent.form === answered) unsent.values = { ...earlier.values, ...unsent.values };
-  else if (goesOn) restore(lacking.filter((field) => !isEdited(field)));
-  else if (lacking.length) show("offered", () => restore(lacking));
+  if (goesOn || unsent.form === answered) unsent.values = { ...earlier.values, ...unsent.values };
+  if (unsent.form !== answered) {
+    // Text that arrived in the field where the user is would mix with their next keys.
+    const offered = lacking.filter((field) => !goesOn || isEdited(field) || field === document.activeElement);
+    restore(lacking.filter((field) => !offered.includes(field)));
+    if (offered.length) show("offered", () => restore(offered));
+  }
   typedMeanwhile.forEach(change);
-  if (here && earlier !== here && !typedMeanwhile.length) localStorage.removeItem(await slot(unsent.form));
+}
+
+// What was last typed into the form in this tab, or else in any other.
+async function earlierText(unsent) {
+  const [inConsole, inBrowser, inTab] = await Promise.all([
+    fetch(`${ROOT}/unsent?${new URLSearchParams({ form: unsent.form })}`).then((r) => r.json(), () => null),
+    unseal(localStorage, unsent.form).catch(() => null),
+    unseal(sessionStorage, unsent.form).catch(() => null),
+  ]);
+  const latest = (inBrowser?.at > (inConsole?.at ?? 0) ? inBrowser : inConsole) ?? { at: 0, values: {} };
+  if (inBrowser && latest !== inBrowser && !unsent.at) localStorage.removeItem(await slot(unsent.form));
+  unsent.at = Math.max(unsent.at, latest.at);
+  return inTab ?? latest;
 }
 
 // Whether the user is back at this page, by a reload, the history or one of its tabs.
@@ -119,11 +140,14 @@ function fill(field, value) {
   field.dispatchEvent(new Event("input", { bubbles: true }));
 }
 
+// Show one part of the notice until its button is pressed.
 function show(kind, act) {
-  notice.hidden = false;
-  for (const part of notice.children) part.hidden = part.dataset.kind !== kind;
-  const button = notice.querySelector(`[data-kind=${kind}] button`);
-  button.addEventListener("click", act, { once: true });
+  const part = notice.querySelector(`[data-kind=${kind}]`);
+  notice.hidden = part.hidden = false;
+  part.querySelector("button").onclick = () => {
+    part.hidden = true;
+    act();
+  };
 }
 
 function startAfresh(form) {
@@ -136,7 +160,7 @@ function startAfresh(form) {
   notice.hidden = true;
 }
 
-// A form's name holds those of a job or a cluster, so it is hidden too.
+// The form's key in the browser's storage. It is hashed, since a form's name may name a job or a cluster.
 async function slot(name) {
   return base64(await crypto.subtle.digest("SHA-256", encoder.encode(KEY + name)));
 }
@@ -144,11 +168,13 @@ async function slot(name) {
 async function seal(name, text) {
   const iv = crypto.getRandomValues(new Uint8Array(12));
   const sealed = await crypto.subtle.encrypt({ name: "AES-GCM", iv }, await cipher, encoder.encode(text));
-  localStorage.setItem(await slot(name), `${base64(iv)} ${base64(sealed)}`);
+  for (const storage of [localStorage, sessionStorage]) {
+    storage.setItem(await slot(name), `${base64(iv)} ${base64(sealed)}`);
+  }
 }
 
-async function unseal(name) {
-  const [iv, sealed] = localStorage.getItem(await slot(name)).split(" ").map(fromBase64);
+async function unseal(storage, name) {
+  const [iv, sealed] = storage.getItem(await slot(name)).split(" ").map(fromBase64);
   const text = await crypto.subtle.decrypt({ name: "AES-GCM", iv }, await cipher, sealed);
   const unsent = JSON.parse(new TextDecoder().decode(text));
   return unsent.form === name ? unsent : null;
