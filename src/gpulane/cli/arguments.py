@@ -72,7 +72,7 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def add_target(
-    parser: argparse.ArgumentParser, help: str = "Where (default: GPULANE_TARGET or local)"
+    parser: argparse.ArgumentParser, help: str = "The target (default: GPULANE_TARGET or local)"
 ) -> None:
     on = parser.add_argument("--on", metavar="TARGET", help=help)
     on.completer = _target_names  # type: ignore[attr-defined]
@@ -97,7 +97,9 @@ def add_task_and_node(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--task", type=int, metavar="N", help="This task, from 0 (default: the one that runs)"
     )
-    parser.add_argument("--node", type=int, default=0, metavar="N", help="Its node of this rank")
+    parser.add_argument(
+        "--node", type=int, default=0, metavar="N", help="On the task's node of this rank, from 0"
+    )
 
 
 def add_tasks(parser: argparse.ArgumentParser) -> None:

@@ -11,15 +11,15 @@ GROUPS = {
         "logs": "Print a job's output",
         "wait": "Wait for jobs, bring their outputs back and exit with their code",
         "exec": "Run a command or a shell beside a running task, on its GPUs",
-        "forward": "Bring a running task's ports to this machine",
+        "forward": "Forward a running task's ports to this machine",
         "why": "Explain why a job waits or failed",
-        "results": "List each task's values with its metrics, and rank them",
+        "results": "List each task's sweep values and metrics, and rank the tasks",
         "files": "List what a job's tasks wrote, and where it is",
         "fetch": "Bring back a job's outputs, or anything else that it wrote",
         "cancel": "End jobs, with all their processes and containers",
-        "retry": "Run again the tasks that didn't succeed, with the same files",
-        "rerun": "Submit a job anew, with today's files",
-        "clean": "Forget jobs that have ended",
+        "retry": "Run the unsuccessful tasks again, with the same id and files",
+        "rerun": "Submit a job again under a new id, with your files as they are now",
+        "clean": "Delete ended jobs, with their logs and files",
     },
     "Files and images": {
         "show": "Print a job file as gpulane reads it, or a job as it was submitted",
@@ -28,11 +28,11 @@ GROUPS = {
     },
     "Services on Kubernetes": {
         "deploy": "Start a long-running GPU service",
-        "deployments": "List, inspect, scale, expose and delete them",
+        "deployments": "List, inspect, scale, expose and delete deployments",
     },
     "Prove that the GPUs work": {
         "doctor": "Check this node, from the PCI bus to the scheduler",
-        "probe": "Compute on each GPU that is visible here",
+        "probe": "Run a test computation on each GPU that is visible here",
         "verify": "Test every GPU of a cluster through ordinary jobs",
     },
     "Machines": {
@@ -43,7 +43,7 @@ GROUPS = {
         "usage": "Add up GPU hours, and how busy the cards were",
         "targets": "List, add and remove the places where jobs run",
         "queue": "Show or stop this machine's queue",
-        "completion": "Print the set-up for tab completion in a shell",
+        "completion": "Print a shell's tab completion script",
     },
 }
 COMMANDS = {name: summary for group in GROUPS.values() for name, summary in group.items()}

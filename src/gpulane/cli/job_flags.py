@@ -140,7 +140,7 @@ def add_submit_flags(parser: argparse.ArgumentParser, *, from_job: bool = False)
     parser.add_argument(
         "--force",
         action="store_true",
-        help="Submit to a cluster even if no host can meet the request today",
+        help="Submit to a cluster even if no host can meet the request now",
     )
 
 

@@ -385,7 +385,7 @@ _TASK_COUNT = whole(1, limits.TASKS)
 _PORT = whole(1, 65_535)
 
 KEYS = {
-    "name": _field("name", Kind(Value.word, _NUMERAL), "A name to know the job by"),
+    "name": _field("name", Kind(Value.word, _NUMERAL), "The job's name"),
     "setup": _field(
         "setup",
         Kind(lambda value: "\n".join(item.text() for item in value.items()), _TEXTS),
@@ -396,7 +396,9 @@ KEYS = {
     ),
     "commands": Key(Kind(_commands, _TEXTS), "A file of one command per line, each a task"),
     "gpus.count": _field("count", Kind(_gpu_count, whole(0, limits.GPUS).schema), "GPUs per task"),
-    "gpus.model": _field("models", Kind(_models, _one_or_more(_NUMERAL)), "The cards that will do"),
+    "gpus.model": _field(
+        "models", Kind(_models, _one_or_more(_NUMERAL)), "Run only on these GPU models"
+    ),
     "gpus.memory": Key(Kind(_gpu_memory, _SIZE), "The least memory on each GPU"),
     "gpus.capability": Key(Kind(_capability, _NUMERAL), "The least compute capability, or a range"),
     "gpus.cuda": _field(
@@ -404,7 +406,7 @@ KEYS = {
         Kind(lambda value: value.parsed(units.parse_version), _NUMERAL),
         "A CUDA version that the driver must run",
     ),
-    "gpus.share": _field("share", FLAG, "Let other sharing tasks use the rest of the card"),
+    "gpus.share": _field("share", FLAG, "Share the card with other small tasks"),
     "cpus": _field("cpus", whole(1, 100_000), "CPUs per task"),
     "memory": _field(
         "memory_mib",
@@ -414,15 +416,15 @@ KEYS = {
     "disk": _field(
         "disk_mib",
         Kind(lambda value: value.parsed(units.parse_size), _SIZE),
-        "Scratch space per task, where the scheduler asks",
+        "Scratch space per task, on schedulers that allocate it",
     ),
     "time": _field("time_s", Kind(_time_limit, _TIME), "The time limit of each attempt"),
     "grace": _field(
         "grace_s",
         Kind(lambda value: value.parsed(units.parse_time), _TIME),
-        "How long before the limit the task is signalled",
+        "Signal the task this long before its time limit, so that it can save",
     ),
-    "signal": _field("signal", Kind(_signal, _TEXT), "What grace sends (default: TERM)"),
+    "signal": _field("signal", Kind(_signal, _TEXT), "The signal that grace sends (default: TERM)"),
     "python": _field(
         "python",
         Kind(Value.word, _TEXT),
@@ -430,7 +432,9 @@ KEYS = {
     ),
     "image": _field("image", Kind(_image, _TEXT), "A registry name, a .sif file or a folder"),
     "runtime": _field("runtime", Kind(_runtime, {"enum": list(RUNTIMES)}), "The container runtime"),
-    "inputs": _field("inputs", Kind(_words, _TEXTS), "Files and folders that a task gets"),
+    "inputs": _field(
+        "inputs", Kind(_words, _TEXTS), "Files and folders to copy to each task's folder"
+    ),
     "data": _field(
         "data",
         Kind(_words, _TEXTS),
@@ -439,19 +443,19 @@ KEYS = {
     "outputs": _field(
         "outputs",
         Kind(lambda value: _in_the_folder(value, "the output"), _TEXTS),
-        "Files and folders that come back unasked",
+        "Files and folders to bring back when the job ends",
     ),
     "discard": _field(
         "discard",
         Kind(lambda value: _in_the_folder(value, "the pattern"), _TEXTS),
-        "What a task writes and nobody needs",
+        "Files and folders to delete when a task ends, such as scratch files",
     ),
     "mounts": _field(
         "mounts",
         Kind(lambda value: tuple(map(_mount, value.items())), _TEXTS),
         "Folders that a container sees, as SOURCE:DESTINATION[:ro]",
     ),
-    "workdir": _field("workdir", Kind(Value.word, _TEXT), "The job's folder"),
+    "workdir": _field("workdir", Kind(Value.word, _TEXT), "The folder that the job works from"),
     "env": _field(
         "env",
         Kind(lambda value: _variables(value, "env: {MODE: fast}"), _ROW),
@@ -460,7 +464,7 @@ KEYS = {
     "pass_env": _field(
         "pass_env",
         Kind(lambda value: tuple(map(_passed_variable, value.items())), _TEXTS),
-        "Variables taken from the submitter and never printed",
+        "Variables to copy from your environment. Their values are never printed",
     ),
     "array": Key(
         Kind(lambda value: _tasks(array=_TASK_COUNT.read(value)), _TASK_COUNT.schema),
@@ -470,7 +474,7 @@ KEYS = {
     "max_parallel": _field("max_parallel", _TASK_COUNT, "The most tasks that run at once"),
     "pack": Key(
         Kind(_pack, {"anyOf": [_TASK_COUNT.schema, {"const": "auto"}]}),
-        "Tasks that run in turn inside one scheduler job, or auto for workers",
+        "How many tasks run in turn in one scheduler job, or auto to take the next when free",
     ),
     "retries": _field(
         "retries", whole(0, limits.RETRIES), "How often a failed task is tried again"
@@ -478,12 +482,12 @@ KEYS = {
     "resume": _field(
         "resume",
         whole(0, limits.RETRIES),
-        "Further allocations for a task that reaches its time limit",
+        "How often to queue a task again when it reaches its time limit",
     ),
     "ports": _field(
         "ports",
         Kind(_ports, _one_or_more(_PORT.schema)),
-        "A port of the task that 'run' brings to this machine",
+        "A port of the task that 'run' forwards to this machine",
     ),
     "after": _field(
         "after",
@@ -491,7 +495,7 @@ KEYS = {
         "Jobs that must succeed first",
     ),
     "nodes": _field("nodes", whole(1, 100_000), "Hosts per task"),
-    "hosts": _field("hosts", Kind(_hosts, _TEXTS), "The hosts that will do"),
+    "hosts": _field("hosts", Kind(_hosts, _TEXTS), "Run only on these hosts"),
     "native": _field(
         "native",
         Kind(_native, {"type": "object", "additionalProperties": _TEXTS}),

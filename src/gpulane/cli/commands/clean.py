@@ -9,16 +9,21 @@ from gpulane.cli.output import client_for, print_json, say
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "With no ID, every job that has ended is forgotten, and its logs are deleted."
+    parser.epilog = (
+        "With no ID, it looks at every ended job. It keeps a job that an active job follows,\n"
+        "and without --force one that holds the only copy of a file."
+    )
     add_job(parser, "*")
     add_json(parser)
     parser.add_argument(
-        "--older-than", metavar="TIME", help="Only jobs that ended this long ago, such as 7d"
+        "--older-than",
+        metavar="TIME",
+        help="Only jobs that ended at least this long ago, such as 7d",
     )
     parser.add_argument(
-        "--force", action="store_true", help="Also jobs that hold the only copy of a file"
+        "--force", action="store_true", help="Also delete jobs with the only copy of a file"
     )
-    parser.add_argument("--dry-run", action="store_true", help="Only say which jobs would go")
+    parser.add_argument("--dry-run", action="store_true", help="Only list the jobs to be deleted")
 
 
 def run(arguments: argparse.Namespace) -> None:

@@ -37,8 +37,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(init)
     init.add_argument("--from", dest="report", metavar="REPORT", help="Saved output of nvidia-smi")
     init.add_argument("--scheduler", metavar="NAME", help="The scheduler to set up")
-    render = action(_render, "Write the installs and the scheduler's configuration as plain files")
-    render.add_argument("--out", required=True, metavar="DIR", help="The folder for them")
+    render = action(
+        _render, "Write the install files and the scheduler's configuration to a folder"
+    )
+    render.add_argument("--out", required=True, metavar="DIR", help="The folder to write to")
     plan = action(_plan, "Show how the live cluster differs from the file")
     plan.add_argument("--exit-code", action="store_true", help="Exit with 1 if it differs")
     apply = action(_apply, "Show the plan, ask, and make its changes")
@@ -55,12 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for own in (plan, apply, revert, history):
         own.add_argument("--full", action="store_true", help="Show every line of every change")
         own.add_argument(
-            "--hosts", action="append", default=[], help="Only these, such as gpu[1-2]"
+            "--hosts", action="append", default=[], help="Only these hosts, such as gpu[1-2]"
         )
     for own in (apply, revert):
         own.add_argument("-y", "--yes", action="store_true", help="Don't ask")
         own.add_argument(
-            "--timeout", metavar="TIME", help="Leave a node whose jobs run longer than this"
+            "--timeout", metavar="TIME", help="Skip a node whose jobs don't end within this time"
         )
 
 

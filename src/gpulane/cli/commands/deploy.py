@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from gpulane.schedulers.kubernetes.deployments.reports import Deployed
 
 _SETTINGS = {
-    "name": ("NAME", "The deployment's name. One of that name is updated"),
+    "name": ("NAME", "The deployment's name. If it exists, it is updated"),
     "image": ("IMAGE", "The container image"),
     "command": ("TEXT", "Shell text to run (default: the words after --, or the image's own)"),
     "gpus": ("N", "GPUs for each replica, a positive whole number (default: 1)"),
@@ -28,14 +28,18 @@ _SETTINGS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(takes_command=True)
     parser.usage = "gpulane deploy (FILE | --name NAME --image IMAGE) [options] [-- COMMAND...]"
-    parser.add_argument("file", nargs="?", metavar="FILE", help="Kubernetes YAML, or - for input")
+    parser.add_argument(
+        "file", nargs="?", metavar="FILE", help="Kubernetes YAML, or - for standard input"
+    )
     for name, (metavar, help) in _SETTINGS.items():
         parser.add_argument(f"--{name}", metavar=metavar, help=help)
     parser.add_argument("--env", action="append", metavar="NAME=VALUE", help="Repeatable")
     parser.add_argument(
         "--check-gpu", action="store_true", help="Confirm that each container sees its GPUs"
     )
-    parser.add_argument("--force", action="store_true", help="Even if no node can run it today")
+    parser.add_argument(
+        "--force", action="store_true", help="Deploy even if no node can run it now"
+    )
     parser.add_argument("--dry-run", action="store_true", help="Print the manifest and stop")
     add_waiting(parser)
     add_place(parser)

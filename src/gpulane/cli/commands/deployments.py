@@ -50,22 +50,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("list", _list, "List the namespace's deployments (the default)")
     objects = add("objects", _objects, "List the objects of any kind that gpulane applied")
     objects.add_argument("-A", "--all-namespaces", action="store_true", help="In every namespace")
-    add("details", _details, "Show one with its Pods and Services, and what holds it up")
-    add("gpus", _gpus, "Confirm that each of its containers sees its GPUs")
-    logs = add("logs", _logs, "Print the output of one of its Pods")
+    add("details", _details, "Show a deployment, its Pods and Services, and any problems")
+    add("gpus", _gpus, "Confirm that a deployment's containers see their GPUs")
+    logs = add("logs", _logs, "Print the output of one of a deployment's Pods")
     logs.add_argument("-f", "--follow", action="store_true", help="Keep printing")
     logs.add_argument("--pod", help="This Pod (default: the newest that runs)")
     logs.add_argument("--container", help="This container (default: the one with GPUs)")
     logs.add_argument("--tail", metavar="N", help="Only the last lines")
     logs.add_argument("--previous", action="store_true", help="The run before the last restart")
-    scale = add("scale", _scale, "Set the number of its replicas")
+    scale = add("scale", _scale, "Set a deployment's number of replicas")
     scale.add_argument("replicas", metavar="REPLICAS")
     add_waiting(scale)
-    expose = add("expose", _expose, "Give it a Service")
+    expose = add("expose", _expose, "Give a deployment a Service")
     expose.add_argument("--port", help="The Service's port (default: the container's)")
     expose.add_argument("--target-port", metavar="PORT", help="The container's port")
     expose.add_argument("--type", default="ClusterIP", help="ClusterIP, NodePort or LoadBalancer")
-    delete = add("delete", _delete, "Delete it, with its Pods and the Service from 'expose'")
+    delete = add("delete", _delete, "Delete a deployment, its Pods and the Service from 'expose'")
     delete.add_argument("--no-wait", action="store_true", help="Don't wait for its Pods to go")
 
 
@@ -76,14 +76,20 @@ def run(arguments: argparse.Namespace) -> int | None:
 
 def add_place(parser: argparse.ArgumentParser, default: str | None = None) -> None:
     parser.add_argument("--on", metavar="TARGET", default=default, help="The Kubernetes target")
-    parser.add_argument("-n", "--namespace", default=default, help="In place of the target's")
+    parser.add_argument(
+        "-n", "--namespace", default=default, help="The namespace (default: the target's)"
+    )
     add_json(parser)
 
 
 def add_waiting(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-wait", action="store_true", help="Don't wait for the replicas")
     parser.add_argument(
-        "--timeout", metavar="TIME", type=parse_time, default="10m", help="To wait (default: 10m)"
+        "--timeout",
+        metavar="TIME",
+        type=parse_time,
+        default="10m",
+        help="How long to wait (default: 10m)",
     )
 
 

@@ -10,13 +10,13 @@ from gpulane.cli.deep_flags import add_deep
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--compute", action="store_true", help="Compute even where a scheduler manages the node")
+    add("--compute", action="store_true", help="Test the GPUs even if a scheduler manages the node")
     add("--image", help="Also compute in this image, with each container runtime")
     add(
         "--timeout",
         default="60s",
         metavar="TIME",
-        help="For each call that may hang (default: 60s)",
+        help="The time limit of each call that may hang (default: 60s)",
     )
     reporting.add_size(parser)
     add_deep(parser)

@@ -19,8 +19,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Paths in a task's folder, such as 'checkpoints/*.pt' (default: the outputs)",
     )
     add_json(parser)
-    parser.add_argument("-a", "--all", action="store_true", help="All that the tasks wrote")
-    parser.add_argument("--task", type=int, metavar="N", help="Only this task's")
+    parser.add_argument("-a", "--all", action="store_true", help="Every file that the tasks wrote")
+    parser.add_argument("--task", type=int, metavar="N", help="Only this task's files")
     parser.add_argument(
         "--to", metavar="FOLDER", help="Where to put them (default: the job's workdir)"
     )

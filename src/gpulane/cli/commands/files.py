@@ -14,7 +14,7 @@ from gpulane.job.units import bytes_text
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job(parser)
     add_json(parser)
-    parser.add_argument("--task", type=int, metavar="N", help="Only this task's")
+    parser.add_argument("--task", type=int, metavar="N", help="Only this task's files")
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -25,7 +25,7 @@ def run(arguments: argparse.Namespace) -> None:
     elif files:
         print_table(("TASK", "PATH", "SIZE", "ATTEMPT", "OUTPUT", "COPY HERE"), map(_row, files))
         folders = list(dict.fromkeys(file.folder for file in files))
-        say(f"they lie in {folders[0]}" + (" and the like" if folders[1:] else ""))
+        say(f"they are in {folders[0]}" + (" and the other tasks' folders" if folders[1:] else ""))
 
 
 def _row(file: TaskFile) -> tuple[object, ...]:

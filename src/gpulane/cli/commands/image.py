@@ -19,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "path", nargs="?", metavar="IMAGE", help="Where to put it (default: FILE.sif, or FILE)"
     )
     build.add_argument("-o", "--output", metavar="IMAGE", help="The same as IMAGE")
-    build.add_argument("--sandbox", action="store_true", help="Build a folder, fit for CVMFS")
+    build.add_argument(
+        "--sandbox", action="store_true", help="Build a folder instead of a file, as for CVMFS"
+    )
     build.add_argument("--force", action="store_true", help="Replace an existing image")
     build.add_argument(
         "--dry-run", action="store_true", help="Print Apptainer's command and build nothing"

@@ -25,12 +25,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         return own
 
     listing = action("list", "Show which GPU nodes and cards are in service")
-    listing.add_argument("hosts", nargs="*", metavar="HOST", help="Only these, such as gpu[1-2]")
+    listing.add_argument(
+        "hosts", nargs="*", metavar="HOST", help="Only these hosts, such as gpu[1-2]"
+    )
     drain = action("drain", "Let no more jobs start on a node or a card; running ones carry on")
-    back = action("return", "Compute on a node's cards, and put it back in service if they pass")
+    back = action("return", "Test a node's cards, and put it back in service if they pass")
     for own in (drain, back):
         own.add_argument("hosts", nargs="+", metavar="HOST", help="Names or ranges: gpu[1-2]")
-        own.add_argument("--gpu", metavar="UUID", help="Only this card; its start or index will do")
+        own.add_argument(
+            "--gpu", metavar="UUID", help="Only this card: a UUID, its start, or index"
+        )
     drain.add_argument("--reason", required=True, metavar="TEXT", help="Why, for other admins")
     add_deep(back)
 

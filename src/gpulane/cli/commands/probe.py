@@ -29,7 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--list", action="store_true", help="List the GPUs without computing")
     add("--reach", action="store_true", help="Also list those that CUDA_VISIBLE_DEVICES hides")
-    add("--timeout", default="60s", metavar="TIME", help="For each driver call (default: 60s)")
+    add(
+        "--timeout",
+        default="60s",
+        metavar="TIME",
+        help="The time limit of each driver call (default: 60s)",
+    )
     add_size(parser)
     add_deep(parser)
     add("--script", action="store_true", help="Print the probe as one file, to run elsewhere")

@@ -10,7 +10,7 @@ from gpulane.cli.output import client_for, print_json
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
-        "Stopping the queue leaves running tasks alone. The next command resumes the rest."
+        "Stopping the queue leaves running tasks alone. The next command starts it again."
     )
     parser.add_argument("action", nargs="?", choices=("status", "stop"), default="status")
     add_json(parser)

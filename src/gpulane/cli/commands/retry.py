@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_resource_flags(parser)
     add_json(parser)
     parser.add_argument(
-        "--force", action="store_true", help="Submit even if no host can meet the request today"
+        "--force", action="store_true", help="Submit even if no host can meet the request now"
     )
 
 

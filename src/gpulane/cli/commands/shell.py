@@ -13,7 +13,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_job_flags(parser)
     add_target(parser)
     parser.add_argument(
-        "--force", action="store_true", help="Ask even if no host can meet the request today"
+        "--force", action="store_true", help="Wait even if no host can meet the request now"
     )
 
 

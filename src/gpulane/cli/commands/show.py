@@ -26,12 +26,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [FILE | ID] [options] [-- COMMAND...]"
     add_target(parser)
     add_json(parser)
-    parser.add_argument("--job", metavar="ID", help="This job, even if a file has its name")
+    parser.add_argument(
+        "--job", metavar="ID", help="Show this job, even if a file has the same name"
+    )
     parser.add_argument(
         "--diff", action="store_true", help="Print only a job's uncommitted changes, for git apply"
     )
     parser.add_argument(
-        "--round", type=int, metavar="N", help="With --diff: those of a retry, the first being 2"
+        "--round",
+        type=int,
+        metavar="N",
+        help="With --diff: a retry's changes. The first retry is 2",
     )
     parser.add_argument(
         "--schema", action="store_true", help="Print the job file's JSON Schema instead"

@@ -18,12 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_json(parser)
     parser.set_defaults(action=_list)
     actions = parser.add_subparsers(metavar="ACTION")
-    add = actions.add_parser("add", help="Name a target")
+    add = actions.add_parser("add", help="Add a target under a name")
     add.set_defaults(action=_add)
     add.add_argument("name", metavar="NAME")
     add.add_argument("--scheduler", required=True, help=", ".join(names_with_targets()))
     add.add_argument("--replace", action="store_true", help="Replace the target of this name")
-    add.add_argument("--no-trial", action="store_true", help="Don't try the site out")
+    add.add_argument(
+        "--no-trial", action="store_true", help="Don't check that the site would accept a job"
+    )
     add.add_argument(
         "--default",
         action="append",
@@ -39,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             metavar="VALUE",
             help=text.replace("%", "%%"),
         )
-    remove = actions.add_parser("remove", help="Forget a named target. Its jobs stay tracked")
+    remove = actions.add_parser("remove", help="Remove a named target. Its jobs stay tracked")
     remove.set_defaults(action=_remove)
     remove.add_argument("name", metavar="NAME")
 

@@ -17,10 +17,15 @@ from gpulane.errors import BadInput, Unreachable
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_target(parser, "Only this target (default: the default one, and all that you have used)")
     parser.add_argument(
-        "--since", default="30d", metavar="TIME", help="From this long ago, or this date (30d)"
+        "--since",
+        default="30d",
+        metavar="TIME",
+        help="From this long ago, or this date (default: 30d)",
     )
     parser.add_argument("--until", metavar="TIME", help="Up to this long ago, or this date's start")
-    parser.add_argument("--by", choices=GROUPINGS, default="user", help="A row for each (user)")
+    parser.add_argument(
+        "--by", choices=GROUPINGS, default="user", help="What to group by (default: user)"
+    )
     parser.add_argument(
         "--own", action="store_true", help="Only your own jobs through gpulane, from the job store"
     )

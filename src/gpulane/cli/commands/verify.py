@@ -14,12 +14,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add_target(parser)
     add("--image", help="Also test in this image")
-    add("--host", action="append", default=[], help="Only this host; a pattern or list will do")
-    add("--strict", action="store_true", help="Fail weak isolation, and any GPU left unproved")
-    add("--timeout", default="10m", metavar="TIME", help="The wait for busy GPUs (default: 10m)")
+    add("--host", action="append", default=[], help="Only these hosts: a name, pattern or list")
+    add("--strict", action="store_true", help="Also fail on weak isolation or an untested GPU")
+    add(
+        "--timeout",
+        default="10m",
+        metavar="TIME",
+        help="How long to wait for busy GPUs (default: 10m)",
+    )
     add("--drain", metavar="FILE", help="Drain what is broken; FILE is the cluster file")
     add_deep(parser)
-    add("--max-jobs", type=int, default=32, metavar="N", help="The most at once (default: 32)")
+    add(
+        "--max-jobs",
+        type=int,
+        default=32,
+        metavar="N",
+        help="The most tasks queued or running at once (default: 32)",
+    )
     reporting.add_size(parser)
     add("--all", action="store_true", help="Print the checks that pass too")
     reporting.add_outputs(parser)

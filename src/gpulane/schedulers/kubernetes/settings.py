@@ -46,7 +46,10 @@ class KubernetesSettings(TargetSettings, frozen=True, kw_only=True):
     ] = _HELPER_IMAGE
     storage_class: Annotated[
         str | None,
-        Key(TEXT, "For the claim that holds a job's files, or none (default: the cluster's)"),
+        Key(
+            TEXT,
+            "The class of the volume claim for a job's files, or none (default: the cluster's)",
+        ),
     ] = None
     storage: Annotated[  # in MiB
         int, Key(parsed(parse_size, "string"), "The size of that claim (default: 10GB)")
