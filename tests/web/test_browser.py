@@ -3,16 +3,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.chromium import chromium_page, click, fill
+from tests.web.chromium import click, fill
 from tests.web.visitor import open_console
 
 pytestmark = pytest.mark.testbed
-
-
-@pytest.fixture
-def page(user, tmp_path):
-    with chromium_page(user.bed, tmp_path) as page:
-        yield page
 
 
 def tab_to(page, target):

@@ -7,19 +7,13 @@ import unicodedata
 import pytest
 from playwright.sync_api import expect
 
-from tests.web.chromium import chromium_page, click
+from tests.web.chromium import click
 from tests.web.visitor import open_console
 
 pytestmark = pytest.mark.testbed
 PIXEL = base64.b64decode("R0lGODlhAQABAIAAAAAAAP///yH5BAEAAAAALAAAAAABAAEAAAIBRAA7")
 SCRIPT = "<script>document.title = 'ran'; fetch('/ran')</script>"
 LONG = "/scratch/projects/vision/datasets/imagenet-2012/{}/preprocessed/224px/shards/of/train.tar"
-
-
-@pytest.fixture
-def page(user, tmp_path):
-    with chromium_page(user.bed, tmp_path) as page:
-        yield page
 
 
 def visit(page, user, path, *words):

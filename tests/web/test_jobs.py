@@ -1,6 +1,6 @@
 import re
 
-from gpulane.web.pages.job import LOG_BYTES
+from gpulane.web.pages.job_log import LOG_BYTES
 from testbed.driver.fixture import StandIn
 from tests.harness import until
 from tests.web.visitor import Visitor, open_console

@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.harness import until
-from tests.web.chromium import chromium_page, click, fill
+from tests.web.chromium import click, fill
 from tests.web.visitor import open_console
 
 pytestmark = pytest.mark.testbed
@@ -20,12 +20,6 @@ SBATCH = """\
 echo "mine is $SLURM_ARRAY_TASK_ID"
 """
 QSUB = '#!/bin/sh\n#$ -cwd -t 1-7:2 -j y -o out.$TASK_ID\necho "mine is $SGE_TASK_ID"\n'
-
-
-@pytest.fixture
-def page(user, tmp_path):
-    with chromium_page(user.bed, tmp_path) as page:
-        yield page
 
 
 def field(page, label):

@@ -28,6 +28,7 @@ from gpulane.web.pages import (
     health,
     job,
     job_files,
+    job_log,
     job_results,
     jobs,
     new_deployment,
@@ -40,7 +41,7 @@ from gpulane.web.visit import Visit, route
 USUAL_PORT = 8765
 _ADDRESS = "127.0.0.1"
 PAGES = (
-    *(gpus, jobs, new_job, job, job_files, job_results, health, unsent),
+    *(gpus, jobs, new_job, job, job_log, job_files, job_results, health, unsent),
     *(deployments, new_deployment, deployment, edit_deployment),
 )
 

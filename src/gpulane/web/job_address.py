@@ -5,12 +5,18 @@ from __future__ import annotations
 from gpulane.client.reports import JobStatus
 from gpulane.errors import BadInput
 from gpulane.job.task import Task
+from gpulane.web.questions import LatestAnswer
 from gpulane.web.visit import Visit
 
 
 def job_in(visit: Visit) -> JobStatus:
     """The job in the address, as last known."""
     return visit.client.status(visit.parts["job"], tasks=False, refresh=False)
+
+
+def poll_for(visit: Visit, job: JobStatus) -> LatestAnswer[None]:
+    """Ask the job's target for news, unless the job has ended."""
+    return LatestAnswer() if job.has_ended else visit.console.poll(job.target).answer()
 
 
 def task_in(visit: Visit, job: JobStatus) -> tuple[Task, int]:

@@ -121,6 +121,8 @@ def _text_for(key: str, value: Any) -> str | None:
 
 
 def _sweep_text(sweep: Mapping[str, list[str]]) -> str:
+    """Write what `_sweep` reads, with quotes round each value that would otherwise change."""
+
     def spelt(value: str) -> str:
         with suppress(BadInput):
             if value and split_values(f"{value},", strips=True) == [value, ""]:
@@ -130,6 +132,7 @@ def _sweep_text(sweep: Mapping[str, list[str]]) -> str:
     return "\n".join(f"{name}={','.join(map(spelt, values))}" for name, values in sweep.items())
 
 
+# For each of the fields' readers, the function that writes what it reads.
 _WRITERS: dict[object, Callable[[Any], str]] = {
     lines: "\n".join,
     words: " ".join,

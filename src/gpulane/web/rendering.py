@@ -84,10 +84,15 @@ def clock(moment: float) -> str:
     return datetime.fromtimestamp(moment).astimezone().strftime("%Y-%m-%d %H:%M:%S %Z")
 
 
-def run_time(task: Task | Attempt) -> str:
-    """How long it ran, or has run so far. Empty if that isn't known."""
+def run_time_s(task: Task | Attempt) -> float | None:
+    """How long it ran, or has run so far, if that is known."""
     until = task.ended or (time.time() if task.state == "running" else None)
-    return duration(until - task.started) if until and task.started else ""
+    return until - task.started if until and task.started else None
+
+
+def run_time(task: Task | Attempt) -> str:
+    seconds = run_time_s(task)
+    return "" if seconds is None else duration(seconds)
 
 
 TEMPLATES = Environment(

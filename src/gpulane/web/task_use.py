@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Mapping
 
 from msgspec import Struct
@@ -13,7 +12,7 @@ from gpulane.job.model import Job
 from gpulane.job.task import Attempt, Task
 from gpulane.job.units import bytes_text
 from gpulane.store.most_used import MEASURABLE_S
-from gpulane.web.rendering import duration
+from gpulane.web.rendering import duration, run_time_s
 
 _NEARLY_ALL = 90  # percent
 
@@ -34,8 +33,7 @@ def use_of(job: Job, task: Task, number: int, cards: Mapping[str, Gpu]) -> list[
     if not attempt:
         return []
     is_latest = number == task.attempt
-    until = attempt.ended or (time.time() if attempt.state == "running" else None)
-    length_s = until - attempt.started if until and attempt.started else None
+    length_s = run_time_s(attempt)
     cpus = None
     if attempt.cpu_time_s is not None and length_s and length_s >= MEASURABLE_S:
         cpus = attempt.cpu_time_s / length_s

@@ -24,7 +24,7 @@ from gpulane.web.rendering import sentence
 T = TypeVar("T")
 # The form shows these as shell text. Left unchanged, a list stays one, and a last newline stays.
 _SCRIPTS = ("command", "setup")
-# A key that is judged by another, and would seem wrong once that one is left out.
+# Keys that need another. While that one has an error it is left out, and theirs would mislead.
 _DEPENDS_ON = {
     "grace": "time",
     "resume": "time",
@@ -166,8 +166,8 @@ class TypedJob:
 
     def _send(self, anew: Callable[..., T], again: Callable[..., T]) -> T:
         """Call `again` for a stored job that has not been changed, and otherwise `anew`."""
-        old, names = self.old, self.form.fields.keys() - {"force"}
-        is_same = old and all(map(self._is_as_opened, names))
+        old = self.old
+        is_same = all(self._is_as_opened(name) for name in self.form.fields if name != "force")
         if old and is_same and old.can_rerun and not self.form.errors:
             return again(old.id, force=self.force)
         on: str | TargetInfo = old.on if old and old.on.name == self.on else self.on

@@ -20,6 +20,7 @@ from gpulane.web.questions import explained
 from gpulane.web.rendering import render, sentence
 from gpulane.web.unsent import Unsent, UnsentForms, read_unsent
 
+DOWNLOAD_PATIENCE_S = 600
 _NOT_KEPT = ("token", "said")
 _THREADS_PER_ROUTE = 16
 

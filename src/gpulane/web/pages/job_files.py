@@ -30,14 +30,14 @@ PAGE_SIZE = 20
 MOST_LISTED = 5000
 _HERE_FRESH_S = 3
 _CLUSTER_FRESH_S = 30
-_LINE = "files"  # of their own, since a long transfer must not hold up the polls
+_LINE = "files"  # questions about files wait in a line of their own, so as not to hold up polls
 
 
 class ListedFile(Struct, frozen=True):
     """A file or a link that a task wrote, as the page offers it."""
 
     file: TaskFile
-    name: str  # in an address, which can't hold bytes that aren't UTF-8 as they are
+    name: str  # its path for an address: percent-encoded, since it may not be UTF-8
 
     @property
     def label(self) -> str:
@@ -100,6 +100,11 @@ def listing_of(client: Client, job: str, task: int) -> FileListing:
     return FileListing({each.name: each for each in listed}, len(files))
 
 
+def least_rest_s(job: JobStatus) -> float:
+    """The shortest time between two looks at the files of a job that goes on."""
+    return _HERE_FRESH_S if job.target == "local" else _CLUSTER_FRESH_S
+
+
 def download_file(visit: Visit) -> Response:
     path, start, rest = _opened(visit)
     return download(_label(os.path.basename(path)), chain([start], rest))
@@ -136,7 +141,7 @@ def _listing(visit: Visit, job: JobStatus, task: Task) -> Question[FileListing]:
     console = visit.console
 
     def work() -> FileListing:
-        with console.notices_to(lambda notice: None):  # that there are none, each time
+        with console.notices_to(lambda notice: None):  # or each listing would say "no files"
             return listing_of(console.client, job.id, task.index)
 
     key = "list", job.id, task.index, task.attempt, task.has_ended
@@ -160,7 +165,7 @@ def _ask(
     console: Console, job: JobStatus, key: Hashable, work: Callable[[], T], *, is_settled: bool
 ) -> Question[T]:
     """Put a question about files, whose answer lasts for good if it `is_settled`."""
-    rest_s = _HERE_FRESH_S if job.target == "local" else _CLUSTER_FRESH_S
+    rest_s = least_rest_s(job)
     fresh_s = inf if is_settled else rest_s
     return console.questions.ask((job.target, _LINE), key, work, fresh_s, rest_s)
 

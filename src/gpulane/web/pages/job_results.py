@@ -15,18 +15,16 @@ from starlette.responses import Response
 from gpulane.client.reports import JobStatus
 from gpulane.client.results.rows import ResultColumn, cell_text, write_results
 from gpulane.errors import BadInput, GpulaneError
-from gpulane.web.job_address import job_in
+from gpulane.web.job_address import job_in, poll_for
 from gpulane.web.mentions import JobLinks
+from gpulane.web.pages.job_files import least_rest_s
 from gpulane.web.paging import numbered_page
-from gpulane.web.questions import LatestAnswer, Question
+from gpulane.web.questions import Question
 from gpulane.web.results_table import ResultsTable, key_of
-from gpulane.web.visit import Visit, download, route
+from gpulane.web.visit import DOWNLOAD_PATIENCE_S, Visit, download, route
 
 PAGE_SIZE = 50
-_HERE_FRESH_S = 3
-_CLUSTER_FRESH_S = 30
-_REST = 5  # times as long as the last reading took
-_DOWNLOAD_PATIENCE_S = 600
+_REST_FACTOR = 5  # a rest lasts this many times as long as the reading before it
 
 
 class ResultsReading(Struct, frozen=True, kw_only=True):
@@ -48,9 +46,8 @@ class PlotChoice(Struct, frozen=True):
 
 
 def show(visit: Visit) -> Response:
-    job = job_in(visit)
-    polled = LatestAnswer[None]() if job.has_ended else visit.console.poll(job.target).answer()
-    job = job_in(visit)
+    polled = poll_for(visit, job_in(visit))
+    job = job_in(visit)  # with the poll's news
     answer = _reading(visit, job).answer()
     table = answer.value.table if answer.value else ResultsTable([])
     sort, is_descending = _order(visit, table)
@@ -79,7 +76,7 @@ def show(visit: Visit) -> Response:
 
 def download_csv(visit: Visit) -> Response:
     job = job_in(visit)
-    answer = _reading(visit, job).answer(_DOWNLOAD_PATIENCE_S)
+    answer = _reading(visit, job).answer(DOWNLOAD_PATIENCE_S)
     if error := answer.error or (answer.value and answer.value.refusal):
         raise error
     if not answer.value:
@@ -94,7 +91,9 @@ def _reading(visit: Visit, job: JobStatus) -> Question[ResultsReading]:
     console, file = visit.console, visit.query.get("from", "").strip()
 
     def read() -> ResultsReading:
-        began, notices, rows, refusal = time.monotonic(), list[str](), [], None
+        began = time.monotonic()
+        notices: list[str] = []
+        rows, refusal = [], None
         try:
             with console.notices_to(notices.append):
                 rows = console.client.results(job.id, file=file or None, refresh=False)
@@ -110,11 +109,10 @@ def _reading(visit: Visit, job: JobStatus) -> Question[ResultsReading]:
         )
 
     line, key = (job.target, "results"), (job.id, file)  # a long reading must not hold up the polls
-    least_s: float = _HERE_FRESH_S if job.target == "local" else _CLUSTER_FRESH_S
-    fresh_s = least_s
+    fresh_s = least_s = least_rest_s(job)
     if last := console.questions.known(line, key):
         is_final = job.has_ended and last.job_ended == job.ended
-        fresh_s = inf if is_final else max(least_s, _REST * last.took_s)
+        fresh_s = inf if is_final else max(least_s, _REST_FACTOR * last.took_s)
     return console.questions.ask(line, key, read, fresh_s, least_s)
 
 
