@@ -26,6 +26,8 @@ KEPT = (
     "Quote it twice: --gpus",
     "give your own --gres and --partition",
     "#SBATCH --array",
+    # Part of a sentence, which another test has whole.
+    "goes on in the same folder",
     # Said only of a flag that was given, or by `targets add`.
     "keep their quotes from your shell",
     "the site hides its nodes",
@@ -79,7 +81,8 @@ def test_no_advice_about_jobs_names_a_command_that_a_page_stands_for():
         and "'gpulane " in path.read_text()
         for text in texts_in(path)
     }
-    left = [text for text in shown if having_pages.search(text)]
+    sentences = [text for text in shown if re.search("[a-z]", re.sub("<code>.*?</code>", "", text))]
+    left = [text for text in sentences if having_pages.search(text)]
     assert [text for text in left if not any(kept in text for kept in NO_CONTROL)] == []
 
 
@@ -94,6 +97,11 @@ def test_each_control_that_advice_names_is_on_a_page():
         (
             "Ask for less, or add --force if it grows.",
             "Ask for less, or tick “Anyway” if it grows.",
+        ),
+        (
+            "'gpulane retry 4' goes on in the same folder, and takes --time and --resume.",
+            "“Retry” goes on in the same folder. "
+            "For more time, raise “Time limit” or add “Resume”.",
         ),
         ("Add --grace 5m.", "Add “Grace: 5m”."),
         ("With --input . it gets today's.", "With “Inputs: .” it gets today's."),

@@ -88,6 +88,7 @@ _REWORDED = {
     r"Give its needs as flags: gpulane run --gpus 1 -- \w+ \S+": (
         "To run a plain script, put it in “Command” on the tab “Form”."
     ),
+    r"add '--discard \.'": "put a dot in “Discard”",
     r"Use --dry-run\.": "“Preview” shows the request.",
     r"with --on or GPULANE_TARGET\. (For a Linux machine with GPUs:) (gpulane .* HOST)": (
         r"with --on. \1 '\2'"
