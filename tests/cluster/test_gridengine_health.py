@@ -16,7 +16,7 @@ from tests.cluster.test_gridengine_sites import STATE, GridAdmin
 from tests.harness import until
 
 pytestmark = pytest.mark.testbed
-EVERYTHING = f"""{STATE}; qconf -sh -ss; qconf -sprjl 2>&1 || :; ls /usr/local/libexec
+EVERYTHING = f"""{STATE}; qconf -sh -ss -sul; qconf -sprjl 2>&1 || :; ls /usr/local/libexec
 for host in global $(qconf -sconfl); do qconf -sconf $host; done"""
 FILE = """scheduler: gridengine
 access: {controller: submit, user: root}
@@ -159,19 +159,24 @@ def test_a_drains_project_is_told_from_the_sites_own(admin):
     admin.root("qconf -rattr exechost projects own gpu2; qconf -drqs gpulane_command_gpu2")
     assert admin.drained() == {}
     admin.root("qconf -rattr exechost projects NONE gpu1 gpu2")
-    admin.root("qconf -dprj own,gpulane_command_gpu2")
+    admin.root("qconf -dprj own,gpulane_command_gpu2; qconf -dul gpulane_command_gpu2")
 
 
-def test_a_drains_project_lets_nobody_in_where_jobs_need_one(admin):
+def test_a_drains_project_lets_nobody_in(admin):
+    for host in CARDS:
+        admin.node("drain", host, "--reason", "a new fan")
+        assert not admin.can_run(f"-P gpulane_command_{host}")
+        assert [one["no_access"] for one in admin.json("gpus")["hosts"]] == [None, None]
+    admin.gpulane("cancel", admin.submit("--", "true"))  # it waits, as under qsub
+    admin.node("return", *CARDS)
     admin.root(r"""
         mkdir -p /run/conf; qconf -sconf >/run/conf/global; qconf -au nobody staff,guests
         printf 'name lab\noticket 0\nfshare 0\nacl staff guests\nxacl NONE\n' >/run/conf/lab
         sed -i 's/^enforce_project.*/enforce_project true/' /run/conf/global
         qconf -Aprj /run/conf/lab; qconf -Mconf /run/conf/global""")
     admin.node("drain", "gpu2", "--reason", "a new fan")
-    assert not admin.can_run("-P gpulane_command_gpu2")
     admin.root("qconf -au researcher guests")
-    assert admin.can_run("-P lab") and "gpu2" in admin.sh("qselect -U researcher")
+    assert admin.can_run("-P lab") and not admin.can_run("-P gpulane_command_gpu2")
     admin.node("return", "gpu2")
     admin.root("qconf -aattr exechost projects lab gpu2")
     assert "qmod -d '*@gpu2'" in admin.node("drain", "gpu2", "--reason", "a new fan").stderr

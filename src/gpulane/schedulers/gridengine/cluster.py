@@ -92,7 +92,7 @@ class GridEngineCluster(Struct, frozen=True):
         usable = {name for name, host in hosts.items() if host.gpus}
         offering = [one for one in self.closed if one.host.gpus and one.host.host not in usable]
         for host in replace(self, instances=offering).hosts():
-            names = (one.name.partition("@")[0] for one in offering if one.host.host == host.host)
+            names = (_queue(one.name) for one in offering if one.host.host == host.host)
             hosts[host.host or ""] = replace(host, no_access=f"no access to {', '.join(names)}")
         return [hosts[name] for name in sorted(hosts)]
 
@@ -109,6 +109,21 @@ class GridEngineCluster(Struct, frozen=True):
             for one in self.instances
         ]
         return replace(self, instances=instances)
+
+    def usable_after_drains(self, usable: Iterable[str]) -> set[str]:
+        """The queue instances that qselect says the user may use, and those that a drain hides.
+
+        Our drains close a host to all, so its queues are judged by their other hosts, if any.
+        """
+        names = set(usable)
+        hidden = {
+            one.name
+            for one in self.instances
+            if any(drain.by in ("command", "rollout") for drain in one.drains)
+        }
+        others = {one.name for one in self.instances} - hidden
+        barred = {_queue(name) for name in others} - {_queue(name) for name in names}
+        return names | {name for name in hidden if _queue(name) not in barred}
 
     def _widest(self, *, prefers_open: bool = False) -> list[Instance]:
         """For each host, the queue that offers most of it.
@@ -146,6 +161,10 @@ def parse_cluster(
     closing = drains.parse_quotas(quotas)
     instances = [_instance(one, cluster, held, settings.cards, closing) for one in lists]
     return replace(cluster, instances=instances)
+
+
+def _queue(instance: str) -> str:
+    return instance.partition("@")[0]
 
 
 def parse_complex(row: Sequence[str]) -> Complex:

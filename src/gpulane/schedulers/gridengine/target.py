@@ -253,7 +253,7 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
         if found.gpu and any(instance.holders for instance in found.instances):
             [able] = self.ask(f"qselect -l {quote(found.gpu.name)}=1 || :")
             found = found.with_gpus_only_in(able.text.split()) if able.output else found
-        names = set(usable.split())
+        names = found.usable_after_drains(usable.split())
         instances = [instance for instance in found.instances if instance.name in names]
         if queues and found.instances and not instances:
             known = dict.fromkeys(instance.name.partition("@")[0] for instance in found.instances)

@@ -1,7 +1,7 @@
 """Keep advance reservations off a drained host, as quota sets don't apply to them.
 
-Each drain has a project of its quota set's name, which the host requires and no job has. A list of
-users can't serve: with a reservation on the host, setting one crashes the qmaster of 8.1.9.
+Each drain has a project of its quota set's name, which the host requires and nobody may use. The
+host's own `user_lists` can't serve: with a reservation there, setting it crashes 8.1.9's qmaster.
 """
 
 from __future__ import annotations
@@ -12,18 +12,12 @@ from gpulane.schedulers.gridengine.drains import OWN_NAME
 
 NAMES = "qconf -sprjl 2>/dev/null || :"  # it fails if there are none
 LEFT_OPEN = "it has projects of its own, so jobs of advance reservations can still start there"
-# Where jobs must have a project, ours is only for those who have one already. It can't be for
-# nobody, as qselect would then say that users have no access to the host.
+# The project's access list has no members, or it would be a way round quotas on other projects.
 _CREATE = """\
-lists=''
-if qconf -sconf | grep -qi '^enforce_project *true'; then
-    lists=$(qconf -sprjl | sed 's/^/-sprj /' | SGE_SINGLE_LINE=1 xargs -r -n 400 qconf |
-        sed -n 's/^acl *//p' | tr -s ', ' '\\n\\n' | sort -u)
-fi
-! echo "$lists" | grep -qx NONE || lists=''
 draft=$(mktemp); trap 'rm -f "$draft"' EXIT
-printf 'name %s\\noticket 0\\nfshare 0\\nxacl NONE\\n' "$name" >"$draft"
-echo acl ${lists:-NONE} >>"$draft"
+printf 'name %s\\ntype ACL\\nfshare 0\\noticket 0\\nentries NONE\\n' "$name" >"$draft"
+qconf -su "$name" >/dev/null 2>&1 || qconf -Au "$draft"
+printf 'name %s\\noticket 0\\nfshare 0\\nacl %s\\nxacl NONE\\n' "$name" "$name" >"$draft"
 qconf -Aprj "$draft"
 """
 
@@ -55,5 +49,7 @@ def opening_script(name: str, host: str) -> str:
     """A script that undoes `closing_script`, as far as that has run."""
     free = join(["qconf", "-dattr", "exechost", "projects", name, host])
     return (
-        f"! qconf -sprj {quote(name)} >/dev/null 2>&1 || {{ {free}; qconf -dprj {quote(name)}; }}"
+        f"name={quote(name)}\n"
+        f'! qconf -sprj "$name" >/dev/null 2>&1 || {{ {free}; qconf -dprj "$name"; }}\n'
+        '! qconf -su "$name" >/dev/null 2>&1 || qconf -dul "$name"'
     )
