@@ -209,6 +209,27 @@ def test_an_edit_drops_nothing_and_asks_before_it_overwrites(user, space, page):
     assert space.names("deployments") == ["deployment.apps/rich"]
 
 
+def test_a_failed_save_keeps_its_error_until_the_form_is_changed(user, space, page):
+    space.kubectl("apply", "-f-", input=text(deployment("web", container("a", resources=ONE_GPU))))
+    tab = page.context.browser.new_context().new_page()
+    tab.clock.install()
+    enter(tab, user)
+    click(tab, "link", "web")
+    click(tab, "link", "Edit")
+    fill(tab, Image="late:1")
+    expect(tab.locator("#preview ins")).to_contain_text("late:1")
+    space.kubectl("delete", "deployment/web")
+    with tab.expect_navigation():
+        click(tab, "button", "Save")
+    expect(tab.locator("[data-without-script]")).to_be_hidden()
+    with tab.expect_request(re.compile("/preview")) as first:
+        tab.clock.run_for(1000)
+        expect(tab.locator("#form-notes")).to_contain_text("no deployment 'web'")
+        fill(tab, Image="later:1")
+    assert "later" in first.value.post_data
+    tab.context.close()
+
+
 def test_a_name_in_use_is_replaced_only_when_asked_to_even_without_scripts(user, space, page):
     space.kubectl("create", "secret", "generic", "key", "--from-literal=token=hunter2")
     space.kubectl("create", "deployment", "web", "--image=theirs:1", "--replicas=0")

@@ -15,6 +15,7 @@ from gpulane import BadInput
 from gpulane.config.text import decode
 from gpulane.schedulers.kubernetes import placement
 from gpulane.schedulers.kubernetes.deployments import (
+    causes,
     describing,
     fields,
     manifests,
@@ -163,6 +164,27 @@ def test_a_service_selects_only_labels_that_outlast_an_update():
     web["metadata"]["uid"] = "1"
     web["spec"]["template"]["metadata"]["labels"]["helm.sh/chart"] = "web-1.0"
     assert manifests.service_for(web, 80, 80, "ClusterIP")["spec"]["selector"] == {"app": "web"}
+
+
+def test_a_service_has_the_protocol_of_its_port():
+    web = made()
+    web["metadata"]["uid"] = "1"
+    main_of(web)["ports"].append({"containerPort": 53, "protocol": "UDP"})
+    for port, protocol in {8000: "TCP", 53: "UDP", 9: "TCP"}.items():
+        [offered] = manifests.service_for(web, 80, port, "ClusterIP")["spec"]["ports"]
+        assert offered["protocol"] == protocol
+
+
+def test_a_fresh_restart_is_reported_even_if_the_node_has_forgotten_the_run_before():
+    def cause(started):
+        state = {"state": {"running": {"startedAt": started}}, "lastState": {}}
+        status = {"name": "main", "ready": True, "restartCount": 3, **state}
+        pod = made()["spec"]["template"]
+        pod["status"] = {"phase": "Running", "containerStatuses": [status]}
+        return causes.of_pod(None, pod)
+
+    assert cause("2999-01-01T00:00:00Z").cause == "the container main was restarted"
+    assert cause("2020-01-01T00:00:00Z") is None
 
 
 def test_objects_of_jobs_and_set_ups_don_t_count_as_applied():

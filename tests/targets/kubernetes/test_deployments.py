@@ -182,6 +182,23 @@ def test_what_runs_in_another_namespace_is_listed_with_what_is_wrong(user, space
     plain.kubectl("delete", "statefulsets,daemonsets", "--all", "--wait=false")
 
 
+def test_a_cron_job_s_pods_go_with_it_and_a_claim_in_use_is_said_to_stay(user, space):
+    wish = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Mi"}}}
+    pod = {"containers": [container("main", resources=ONE_GPU)], "restartPolicy": "Never"}
+    pod["volumes"] = [{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]
+    spec = {"schedule": "@yearly", "jobTemplate": {"spec": {"template": {"spec": pod}}}}
+    cron = manifest("CronJob", "yearly", version="batch/v1", spec=spec)
+    user.gpulane(
+        "deploy", "-", input=text(manifest("PersistentVolumeClaim", "data", spec=wish), cron)
+    )
+    space.kubectl("create", "job", "now", "--from=cronjob/yearly")
+    until(lambda: " Running " in user.gpulane("deployments", "details", "cronjob/yearly").stdout)
+    assert user.json("deployments", "details", "cronjob/yearly")["object"]["gpus"] == 1
+    assert "in use" in user.gpulane("deployments", "delete", "persistentvolumeclaim/data").stderr
+    user.gpulane("deployments", "delete", "cronjob/yearly")
+    assert space.names("pods,jobs") == []
+
+
 def test_an_update_that_waits_for_its_own_old_gpus_says_so(user, space):
     both = container("main", resources={"limits": {"nvidia.com/gpu": 2}})
     space.kubectl("apply", "-f-", input=text(deployment("theirs", both)))

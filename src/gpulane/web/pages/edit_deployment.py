@@ -84,6 +84,7 @@ def save(visit: Visit) -> Response:
     except WouldReplace as question:
         return _page(visit, edit, 409, question=question)
     except GpulaneError as error:
+        it.place.changed()  # so that no earlier preview takes the error's place
         edit.form.reject(error)
         return _page(visit, edit, 422)
     is_changed = any(each.diff for each in sent.replaced)

@@ -91,7 +91,8 @@ def create(visit: Visit) -> Response:
 
 def missing(form: Form) -> dict[str, str]:
     """An error for each of the form's needed fields that is empty."""
-    return {name: plea for name, plea in _NEEDED.items() if not form.typed.get(name, "-").strip()}
+    empty = [name for name, text in form.typed.items() if not text.strip()]
+    return {name: _NEEDED[name] for name in empty if name in _NEEDED}
 
 
 def previewed(
@@ -112,13 +113,13 @@ def to_result(visit: Visit, place: ChosenNamespace, sent: Deployed, message: str
     namespaces = {each.namespace for each in sent.applied} - {None}
     place.changed(namespaces)
     said = [(TAKEN, message), *(("warn", sentence(notice)) for notice in sent.notices)]
-    chief = [each for each in sent.applied if each.kind == "Deployment"] or sent.applied
+    main = [each for each in sent.applied if each.kind == "Deployment"] or sent.applied
     query = place.query
     if len(namespaces) == 1:
         query = query | {"namespace": namespaces.pop()}
     elif namespaces:
         return visit.redirect("/deployments", *said, **query)
-    return visit.redirect(path_of(chief[0]) if len(chief) == 1 else "/deployments", *said, **query)
+    return visit.redirect(path_of(main[0]) if len(main) == 1 else "/deployments", *said, **query)
 
 
 def _form(visit: Visit) -> Form:

@@ -60,5 +60,6 @@ export function previewAsTyped(form) {
   });
   form.querySelector("[data-without-script]").hidden = true;
   // For what the browser filled back in, or was typed before this script had loaded.
-  if (!form.querySelector("[aria-invalid]") || [...form.elements].some(isEdited)) again();
+  const wasRefused = form.querySelector("[aria-invalid], .form-error .notice");
+  if (!wasRefused || [...form.elements].some(isEdited)) again();
 }

@@ -360,6 +360,8 @@ class Deployments:
             cluster.delete_as_seen(cluster.path_of(found), seen)
         except Conflict:
             raise Refused(f"{name} was deleted and made anew meanwhile, so it stays") from None
+        if finalizers := ", ".join(found["metadata"].get("finalizers", ())):
+            self._notify(f"the cluster keeps {name} while it is in use ({finalizers})")
         if not pods:
             return
         changed = ChangeSignal()

@@ -83,6 +83,8 @@ def trouble_of(cluster: ApiServer, found: Manifest) -> Trouble | None:
     pods, cause_of = rollout.pods_of(cluster, found), partial(causes.of_pod, cluster)
     if kind == "Deployment":
         return rollout.hindrance(cluster, found, pods, cause_of)
+    if kind == "CronJob":  # only its latest run counts
+        pods = sorted(pods, key=lambda pod: pod["metadata"]["creationTimestamp"])[-1:]
     if cause := next(filter(None, map(cause_of, pods)), None):
         return cause
     if failure := trouble.condition(found, "Failed"):

@@ -98,6 +98,8 @@ def _of_container(
     ended = state.get("terminated") or status["lastState"].get("terminated")
     if ended and not _has_recovered(status, ended):
         return _of_ending(title, spec, status, ended, events)
+    if not ended and status["restartCount"] and not _has_recovered(status, {}):
+        return Trouble(f"{title} was restarted", _SEE_LOG)  # its node no longer knows why
     if "running" in state and not status["ready"]:
         return _of_probe(cluster, pod, title, spec, events)
     return None

@@ -120,7 +120,8 @@ def object_of(found: Manifest, cause: Trouble | None = None) -> AppliedObject:
     if kind == "Pod":
         gpus = placement.gpu_count(found["spec"])
     elif kind in rollout.RUN_PODS:
-        gpus = placement.gpu_count(found["spec"]["template"]["spec"])
+        maker = found["spec"].get("jobTemplate", found)
+        gpus = placement.gpu_count(maker["spec"]["template"]["spec"])
     return AppliedObject(
         kind=kind,
         name=metadata["name"],
@@ -156,6 +157,9 @@ def _condition_of(kind: str, found: Manifest) -> tuple[str | None, bool | None]:
         if trouble.condition(found, "Complete"):
             return "Complete", True
         return f"{status.get('active', 0)} active", None
+    if kind == "CronJob":
+        active = f"{len(status.get('active', ()))} active"
+        return f"Suspended, {active}" if found["spec"].get("suspend") else active, None
     if kind in rollout.RUN_PODS:
         ready = status.get("readyReplicas", status.get("numberReady", 0))
         desired = found["spec"].get("replicas", status.get("desiredNumberScheduled", 0))

@@ -90,7 +90,7 @@ def by_settings(
             spec = deepcopy(draft.manifest["spec"]["template"]["spec"])
             sending.place(cluster, target, spec, force)
         clashes = [
-            name
+            "environment" if name == "env" else name
             for name, value in changes.items()
             if since and getattr(old, name) not in (getattr(since, name), value)
         ]

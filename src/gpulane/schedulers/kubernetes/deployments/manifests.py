@@ -161,6 +161,9 @@ def service_for(deployment: Manifest, port: int, target_port: int, kind: str) ->
     selector, template = deployment["spec"]["selector"], deployment["spec"]["template"]
     is_plain = not selector.get("matchExpressions")
     labels = selector["matchLabels"] if is_plain else template["metadata"]["labels"]
+    declared = [p for each in template["spec"]["containers"] for p in each.get("ports", ())]
+    protocols = {p.get("protocol", "TCP") for p in declared if p["containerPort"] == target_port}
+    protocol = protocols.pop() if len(protocols) == 1 else "TCP"
     return {
         "apiVersion": "v1",
         "kind": "Service",
@@ -168,7 +171,7 @@ def service_for(deployment: Manifest, port: int, target_port: int, kind: str) ->
         "spec": {
             "type": kind,
             "selector": labels,
-            "ports": [{"port": port, "targetPort": target_port}],
+            "ports": [{"port": port, "targetPort": target_port, "protocol": protocol}],
         },
     }
 

@@ -19,7 +19,7 @@ from gpulane.schedulers.kubernetes.watch import ChangeSignal, watching
 CauseOf = Callable[[Manifest], Trouble | None]
 
 EACH_SECOND = Backoff(1, 1)
-RUN_PODS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job")
+RUN_PODS = ("Deployment", "ReplicaSet", "StatefulSet", "DaemonSet", "Job", "CronJob")
 _REVISION = "deployment.kubernetes.io/revision"
 _OPERATORS = {"In": "{} in ({})", "NotIn": "{} notin ({})", "Exists": "{}", "DoesNotExist": "!{}"}
 
@@ -36,9 +36,11 @@ def find(cluster: ApiServer, name: str) -> Manifest:
     )
 
 
-def selector(deployment: Manifest) -> str:
-    """The label selector of a Deployment's Pods, as a query spells it."""
-    given = deployment["spec"]["selector"]
+def selector(subject: Manifest) -> str:
+    """A label selector that an object's Pods match, as a query spells it."""
+    if "jobTemplate" in subject["spec"]:  # a CronJob; the items of a list name no kind
+        return "job-name"
+    given = subject["spec"]["selector"]
     tests = [f"{key}={value}" for key, value in given.get("matchLabels", {}).items()]
     for test in given.get("matchExpressions", ()):
         values = ",".join(test.get("values", ()))
@@ -55,11 +57,16 @@ def pods_of(cluster: ApiServer, subject: Manifest) -> list[Manifest]:
     pods = cluster.items(cluster.path("pods"), labelSelector=selector(subject))
     if subject["kind"] == "Deployment":
         return own(subject, pods)
-    return [pod for pod in pods if _owner(pod) == subject["metadata"]["name"]]
+    owners = {subject["metadata"]["name"]}
+    if subject["kind"] == "CronJob":
+        owners = {
+            job["metadata"]["name"] for job in cluster.visible("jobs") if _owner(job) in owners
+        }
+    return [pod for pod in pods if _owner(pod) in owners]
 
 
 def own(deployment: Manifest, pods: Sequence[Manifest]) -> list[Manifest]:
-    """Its Pods among those that its selector matches."""
+    """Its Pods among these. They belong to ReplicaSets that are named NAME-HASH."""
     name = deployment["metadata"]["name"]
     return [pod for pod in pods if _owner(pod).rpartition("-")[0] == name]
 

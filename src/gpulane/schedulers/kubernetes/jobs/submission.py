@@ -27,7 +27,7 @@ from gpulane.schedulers.kubernetes.jobs import (
     steering,
 )
 from gpulane.schedulers.kubernetes.jobs.depot import Depot
-from gpulane.schedulers.kubernetes.jobs.file_pod import NoNode
+from gpulane.schedulers.kubernetes.jobs.file_pod import NoNode, needs_file_pod
 from gpulane.schedulers.kubernetes.jobs.file_pod_choice import FilePodChoice, NoFilePod
 from gpulane.schedulers.kubernetes.jobs.job_manifest import has_launcher
 from gpulane.schedulers.kubernetes.jobs.steering import Steering
@@ -72,6 +72,7 @@ class Fallback(msgspec.Struct, frozen=True):
     """What a job without files has turned out to have to do without, and why."""
 
     cause: str
+    fix: str | None
     has_file_pod: bool  # if so, only the claim is given up
 
 
@@ -170,7 +171,7 @@ def _choose_file_pod(
     if settings.keep_logs == "never" and not job.self_contained:
         return None, [_without_file_pod(run, "the target's keep_logs is never")]
     if fallback and not fallback.has_file_pod:
-        return None, [_without_file_pod(run, fallback.cause)]
+        return None, [_failing_file_pod(run, fallback.cause, fallback.fix)]
     manifest = job_manifest.job_manifest(run, settings, steered_by, has_depot=True)
     tasks = manifest["spec"]["template"]["spec"]
     try:
@@ -180,10 +181,21 @@ def _choose_file_pod(
     except NoFilePod as error:
         if job.self_contained or settings.keep_logs == "always":
             raise
-        return None, [_without_file_pod(run, error.message)]
+        return None, [_failing_file_pod(run, error.message, error.fix)]
     if choice.has_claim:
         return choice, []
     return choice, [f"{_NO_CLAIM}, since {fallback.cause}" if fallback else _NO_CLAIM]
+
+
+def _failing_file_pod(run: Run, cause: str, fix: str | None) -> str:
+    """The warning for a job whose file Pod can't be had. Refuses one that could lose files."""
+    if needs_file_pod(run) and not run.job.resume:
+        raise Refused(
+            f"what the job writes can't be kept, since {cause}",
+            fix=f"{fix or ''} To run it and keep no files, add '--discard .', or set the "
+            "target's keep_logs to never.".lstrip(),
+        )
+    return _without_file_pod(run, cause)
 
 
 def _without_file_pod(run: Run, cause: str) -> str:
