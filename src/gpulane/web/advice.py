@@ -39,6 +39,7 @@ FIELDS = {
     "--input": ("inputs", "Inputs"),
     "--data": ("data", "Data"),
     "--output": ("outputs", "Outputs"),
+    "--discard": ("discard", "Discard"),
     "--env": ("env", "Environment"),
     "--pass-env": ("pass_env", "Secrets"),
     "--max-parallel": ("max_parallel", "At once"),

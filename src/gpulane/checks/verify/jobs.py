@@ -165,7 +165,8 @@ class Jobs:
         self._options, self._simulated = options, simulated
         self._name = f"verify-{os.urandom(3).hex()}"
         # The current folder may be on this host alone.
-        self._workdir = client.shared_folder(target.name) or "."
+        shared_folder = client.shared_folder(target.name)
+        self._workdir, self._has_own_folder = shared_folder or ".", not shared_folder
         self._newest_before = next((job.id for job in client.find_jobs(limit=1)), None)
 
     def __enter__(self) -> Jobs:
@@ -267,6 +268,8 @@ class Jobs:
             time_s=time_s if target.supports["time"] == "yes" else None,
             hosts=() if subject.is_site and not subject.is_named_host else (subject.name,),
             workdir=self._workdir,
+            # A trial leaves no files, so it can run where the site has no room to keep any.
+            discard=(".",) if self._has_own_folder else (),
             native={target.scheduler: scheduler.greedy_native} if trial.is_greedy else {},
             hand_over=scheduler.is_embedded,
         )

@@ -35,6 +35,7 @@ from gpulane.schedulers.kubernetes.jobs.file_pod import (
     DeadFilePod,
     FilePod,
     has_ended,
+    needs_file_pod,
 )
 from gpulane.schedulers.kubernetes.jobs.job_manifest import script
 from gpulane.schedulers.kubernetes.pod_exec import execute, run_script
@@ -42,9 +43,8 @@ from gpulane.store.folder import JobFolder
 from gpulane.transport.log import for_log
 
 _LOG = logging.getLogger(__name__)
-# The seconds for a file Pod to start, and for a node to open to it. A job without files can do
-# without that Pod.
-_PATIENCE_WITH_FILES, _PATIENCE_WITHOUT_FILES = (START_PATIENCE_S, 1800), (120, 15)
+# The seconds for a file Pod to start, and for a node to open to it. See `needs_file_pod`.
+_PATIENCE_IF_NEEDED, _PATIENCE_IF_OPTIONAL = (START_PATIENCE_S, 1800), (120, 15)
 _OBJECTS, _STATE = "depot.json", "depot-state.json"
 _HOPELESS_S = 60  # for this long after a failed start, a dead file Pod is not waited for
 _CHUNK_BYTES = 1 << 18
@@ -240,7 +240,7 @@ class Depot:
 
     def open(self, objects: Sequence[Manifest], *, may_stay: bool) -> None:
         """Make it ready for this round's tasks, in a file Pod that is started if need be."""
-        patience = _PATIENCE_WITH_FILES if self.run.job.self_contained else _PATIENCE_WITHOUT_FILES
+        patience = _PATIENCE_IF_NEEDED if needs_file_pod(self.run) else _PATIENCE_IF_OPTIONAL
         key, token = self.state.key or os.urandom(16).hex(), self.run.token
         had_files = self.exists()
         if not had_files:

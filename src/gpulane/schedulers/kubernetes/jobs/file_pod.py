@@ -15,7 +15,9 @@ from contextlib import suppress
 
 from gpulane.backoff import Backoff
 from gpulane.errors import Refused, Unreachable
+from gpulane.job.patterns import plain
 from gpulane.job.reason import ReasonCode
+from gpulane.launch.site import Run
 from gpulane.schedulers.kubernetes import placement, trouble
 from gpulane.schedulers.kubernetes.connection import ApiServer, Conflict, Manifest, Rejected
 from gpulane.schedulers.kubernetes.format.write import literal, memory_text
@@ -34,6 +36,17 @@ _EACH_SECOND = Backoff(1, 1)
 _RESOURCES = {"Pod": "pods", "Secret": "secrets", "PersistentVolumeClaim": CLAIMS}
 _INHERITED = ("imagePullSecrets", "securityContext", "serviceAccountName")
 _HOLDER, _REMINDER = "jobs.gpulane/", "gpulane/reminded"
+
+
+def needs_file_pod(run: Run) -> bool:
+    """Whether the job has files, or may write some that only a file Pod would keep.
+
+    A job that runs in place or discards its whole folder has none to keep. A user's own manifest
+    must run wherever it would under kubectl, which keeps none either.
+    """
+    job = run.job
+    keeps_none = job.as_written or run.has_remote_workdir or "." in map(plain, job.discard)
+    return job.self_contained or not keeps_none
 
 
 def claim_spec(settings: KubernetesSettings) -> Manifest:

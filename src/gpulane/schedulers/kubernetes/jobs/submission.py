@@ -192,7 +192,7 @@ def _failing_file_pod(run: Run, cause: str, fix: str | None) -> str:
     if needs_file_pod(run) and not run.job.resume:
         raise Refused(
             f"what the job writes can't be kept, since {cause}",
-            fix=f"{fix or ''} To run it and keep no files, add '--discard .', or set the "
+            fix=f"{fix or ''} To run it and keep no files, add --discard ./ or set the "
             "target's keep_logs to never.".lstrip(),
         )
     return _without_file_pod(run, cause)

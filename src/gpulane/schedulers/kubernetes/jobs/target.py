@@ -137,7 +137,7 @@ class KubernetesTarget(Target[KubernetesHandle, KubernetesRequest]):
                     has_files = submission.run.job.self_contained or depot.state.had_files
                     if has_files or (self.settings.keep_logs == "always" and not had_claim):
                         raise
-                    fallback = Fallback(error.message, has_file_pod=had_claim)
+                    fallback = Fallback(error.message, error.fix, has_file_pod=had_claim)
                 request = plan_round(self.settings, submission, depot, fallback)
                 for warning in request.warnings:
                     self.on_notice(f"warning: {warning}")
