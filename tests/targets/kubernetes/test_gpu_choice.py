@@ -1,6 +1,8 @@
 """How a job asks for its GPUs on clusters of many kinds, and when it waits for a node."""
 
 import json
+import re
+import subprocess
 
 import pytest
 from hypothesis import given
@@ -53,6 +55,7 @@ class Sent:
         self.claim = steering.claim_template(run, steered)
         self.warnings = " ".join(steered.gpus.warnings) if steered.gpus else ""
         launcher = job_manifest.scripts(run, steered, has_depot=False)["launch.sh"]
+        [self.sharing_nodes] = re.findall(r"_hook_sharing_nodes=('.*?'|\S*)", launcher)
         self.checks_model = "_gl_models='.*'" not in launcher
 
     def admits(self, labels):
@@ -159,6 +162,23 @@ def test_no_card_of_a_cloud_that_is_too_small_is_admitted(name, size):
     for card in card_labels.cards_of_cloud(name):
         if not sent.warnings:
             assert sent.admits(dict(card.labels)) == (card.gpu.memory_mib >= size * 1024)
+
+
+@pytest.mark.parametrize(
+    ("labels", "resource", "told"),
+    [
+        ({"gpulane/shares": "4"}, GPU, "1,"),
+        ({"nvidia.com/gpu.replicas": "4"}, GPU, "1,"),
+        ({}, "nvidia.com/gpu.shared", "1,1"),
+        ({}, GPU, ","),
+    ],
+)
+def test_the_sampler_is_told_on_which_nodes_a_card_is_shared(labels, resource, told):
+    sent = Sent([node("gpu1", T4 | labels, {resource: "8"}), node("gpu", T4, {resource: "2"})])
+    ask = 'GPULANE_HOST={}; before_unit 0; printf %s "$gpulane_gpus_are_shared"'
+    script = f"_hook_sharing_nodes={sent.sharing_nodes}\n{job_manifest.script('hooks.sh')}\n"
+    script += f"({ask.format('gpu1')}); printf ,; ({ask.format('gpu')})"
+    assert subprocess.check_output(["sh", "-c", script], text=True) == told
 
 
 def test_a_job_with_two_gpus_keeps_off_the_cards_that_a_cluster_file_shares():

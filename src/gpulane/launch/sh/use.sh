@@ -18,7 +18,8 @@ _gl_follow() {
     _gl_state='' _gl_noted=''
     while [ -e "/proc/$_gl_launcher/root" ]; do # which a process that has ended lacks
         _gl_state=$(exec 8>&-; { printf '%s\n' "$_gl_state"; "$2"; cat /proc/uptime; } |
-            awk -v key="$1" -v cards="$_gl_uuids" -v shares="$_gl_shares_gpus" "$_gl_use_awk")
+            awk -v key="$1" -v cards="$_gl_uuids" \
+                -v shares="$_gl_shares_gpus${gpulane_gpus_are_shared-}" "$_gl_use_awk")
         _gl_said=${_gl_state%%"$_gl_newline"*} _gl_said=${_gl_said#pause }
         case ${_gl_said#* } in
             '' | "$_gl_noted") ;;

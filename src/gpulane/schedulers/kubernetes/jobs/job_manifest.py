@@ -34,7 +34,13 @@ from gpulane.schedulers.kubernetes.jobs.labels import (
     job_name,
     round_name,
 )
-from gpulane.schedulers.kubernetes.jobs.steering import Steering, decide, is_left_as_written, steer
+from gpulane.schedulers.kubernetes.jobs.steering import (
+    Steering,
+    decide,
+    is_left_as_written,
+    sharing_nodes,
+    steer,
+)
 from gpulane.schedulers.kubernetes.settings import KubernetesSettings
 from gpulane.schedulers.kubernetes.survey import ClusterSurvey
 
@@ -148,6 +154,7 @@ def _launcher(run: Run, steering: Steering | None, has_depot: bool) -> str:
             "finds_gpus": run.job.gpus.count > 0 and (job.hand_over or is_untouched),
             "grace_s": _grace_s(run.job),
             "needs_gpus": job.gpus.count > 0,
+            "sharing_nodes": " ".join(sharing_nodes(run.job, steering)) if steering else None,
             "is_as_written": is_untouched,
             "hides_index": bool(job.as_written)
             and (job.is_written("max_parallel") or not job.is_array),

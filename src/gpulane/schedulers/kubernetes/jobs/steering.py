@@ -50,6 +50,18 @@ def is_left_as_written(job: Job) -> bool:
     return job.as_written is not None and not job.hand_over
 
 
+def sharing_nodes(job: Job, steering: Steering) -> list[str]:
+    """The nodes on which the job's GPUs would be time-sliced cards. `*` stands for any node."""
+    if not job.gpus.count:
+        return []
+    choice = steering.gpus
+    resources = [choice.resource] if choice else [*placement.gpus_of(native.extras(job).main)]
+    if any(resource.endswith(placement.SHARED) for resource in resources):
+        return ["*"]
+    offers = (offer for offer in steering.survey.offers if offer.resource in resources)
+    return [offer.host.host for offer in offers if offer.host.host and offer.shares > 1]
+
+
 def steer(
     run: Run, spec: Manifest, main: Manifest, settings: KubernetesSettings, steering: Steering
 ) -> None:

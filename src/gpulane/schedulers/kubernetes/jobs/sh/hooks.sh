@@ -8,6 +8,7 @@ before_unit() {
     gpulane_stop_within_s=${_hook_grace_s:-0}
     _hook_path=${PATH%:/gpulane/run/tools} _hook_libraries=${LD_LIBRARY_PATH+=$LD_LIBRARY_PATH}
     [ -z "$_hook_finds_gpus" ] || find_gpus
+    case " ${_hook_sharing_nodes-} " in ' * ' | *" $GPULANE_HOST "*) gpulane_gpus_are_shared=1 ;; esac
     [ -z "$gpulane_is_interactive" ] || SHELL=$(command -v bash || echo sh)
     [ -z "$_hook_tallies" ] || [ $# -ge 3 ] || prepare_tally "$@"
     [ -z "$_hook_carries" ] || prepare_carrying "$@"
