@@ -132,8 +132,15 @@ def test_what_a_task_writes_above_its_folder_is_kept(client, user, array):
     names = ["2026.csv", *(f"results/{task}" for task in range(array or 1))]
     for _ in range(2):
         assert [file.path for file in client.files(job)] == [f"written-outside/{n}" for n in names]
+    writer = None if array else 0  # which task of an array wrote a file there is not known
+    assert {file.task for file in client.files(job)} == {writer}
+    assert b"".join(client.read_file(job, "written-outside/2026.csv", task=writer)) == b"2\n"
+    if array:
+        assert client.files(job, task=0) == [] == client.fetch(job, all=True, task=0)
     assert client.clean() == []
     client.fetch(job, all=True)
+    folder = f"gpulane-out/{job}/" if array else ""
+    assert sorted(tree(user)) == [f"{folder}written-outside/{name}" for name in names]
     assert client.clean() == [job]
 
 

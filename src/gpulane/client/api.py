@@ -586,7 +586,7 @@ class Client:
         with self._resources.context() as context:
             return files(context, _current(context, job) if refresh else _known(context, job), task)
 
-    def read_file(self, job: JobId, path: str, *, task: int = 0) -> Iterator[bytes]:
+    def read_file(self, job: JobId, path: str, *, task: int | None = 0) -> Iterator[bytes]:
         """The content of one of the `files`, in pieces. Nothing is saved here."""
         from gpulane.client.written import content_of, locate
 

@@ -185,7 +185,8 @@ class _Fetch:
         """Bring the wanted files of every task, or of one. Gives their paths here."""
         try:
             for listing in listings(self._context, self._job, only):
-                self._bring(listing, [e for e in listing.entries if is_wanted(listing, e)])
+                entries = (e for e in listing.entries if only is None or not e.is_shared)
+                self._bring(listing, [e for e in entries if is_wanted(listing, e)])
         except OSError as error:
             raise GpulaneError(
                 f"the files can't be written to {self._root}: {error.strerror or error}",
@@ -217,7 +218,8 @@ class _Fetch:
         if missing:
             self._context.on_transfer("Fetching", self._total, self._total)
         if self._writes_params:
-            self._write_params(listing, {e.task for e in entries if e.has_content})
+            own = (entry for entry in entries if entry.has_content and not entry.is_shared)
+            self._write_params(listing, {entry.task for entry in own})
 
     def _write_params(self, listing: FolderListing, tasks: set[int]) -> None:
         """Put the values of these tasks beside their files."""
@@ -341,7 +343,7 @@ class _Fetch:
             )
 
     def _name(self, entry: Entry) -> str:
-        return f"{entry.task}/{entry.path}" if self._by_task else entry.path
+        return f"{entry.task}/{entry.path}" if self._by_task and not entry.is_shared else entry.path
 
     def _path(self, entry: Entry) -> str:
         return os.path.join(self._root, self._name(entry))

@@ -97,10 +97,10 @@ class LogChunk(Struct, frozen=True):
 class TaskFile(Struct, frozen=True, kw_only=True):
     """A file or a link that a task wrote."""
 
-    task: int
+    task: int | None  # None if any task may have written it, to a `..` that they share
     path: str  # within the task's folder
     size: int  # in bytes
-    attempt: int  # the last that wrote it
+    attempt: int | None  # the last that wrote it
     modified: float  # Unix time
     is_output: bool
     link: str | None  # where it leads, if it is a link

@@ -87,14 +87,16 @@ def files(context: Context, job: StoredJob, only: int | None = None) -> list[Tas
         for entry in listing.entries:
             if entry.kind not in (EntryKind.FILE, EntryKind.LINK):
                 continue
+            if entry.is_shared and only is not None:
+                continue
             is_link = entry.kind == EntryKind.LINK
             entry = aliases.get((entry.task, entry.path), entry)  # has the size of a link's file
             found.append(
                 TaskFile(
-                    task=entry.task,
+                    task=None if entry.is_shared else entry.task,
                     path=entry.path,
                     size=entry.size if entry.has_content else 0,
-                    attempt=_writer_of(entry, tasks[entry.task]),
+                    attempt=None if entry.is_shared else _writer_of(entry, tasks[entry.task]),
                     modified=float(entry.modified),
                     is_output=entry.is_output,
                     link=entry.source if is_link else None,
@@ -104,7 +106,7 @@ def files(context: Context, job: StoredJob, only: int | None = None) -> list[Tas
             )
     if not found:
         context.notify(f"job {job.id} {_why_no_files(context, job)}")
-    return sorted(found, key=lambda file: file.task)
+    return sorted(found, key=lambda file: job.size if file.task is None else file.task)
 
 
 def _writer_of(entry: Entry, task: Task) -> int:
@@ -139,13 +141,17 @@ def only_copies(context: Context, job: StoredJob) -> Iterator[Entry]:
                 yield entry
 
 
-def locate(context: Context, job: StoredJob, task: int, path: str) -> tuple[Disk, Entry]:
-    """Where a file that the task wrote is. Any other path is refused, as is a link that leaves."""
-    for listing in listings(context, job, task):
+def locate(context: Context, job: StoredJob, task: int | None, path: str) -> tuple[Disk, Entry]:
+    """Where a file that the task wrote is. Any other path is refused, as is a link that leaves.
+
+    With no task, it is one of the files that any task may have written.
+    """
+    for listing in listings(context, job, task or 0):
         for entry in listing.entries:
-            if entry.path == path and entry.has_content:
+            if entry.path == path and entry.has_content and entry.is_shared == (task is None):
                 return listing.disk, entry
-    raise BadInput(f"task {task} of job {job.id} has no output '{path}'")
+    owner = f"job {job.id}" if task is None else f"task {task} of job {job.id}"
+    raise BadInput(f"{owner} has no output '{path}'")
 
 
 def content_of(disk: Disk, entry: Entry) -> Iterator[bytes]:

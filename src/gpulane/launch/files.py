@@ -47,6 +47,8 @@ class Entry(Struct, frozen=True, kw_only=True):
     size: int
     modified: str  # Unix time, with all the digits that the node's file system gave
     source: str  # what a link or an alias leads to, and otherwise the path itself
+    # Any task may have written it, to a `..` that they share. `task` only says whose folder has it.
+    is_shared: bool = False
 
     @property
     def has_content(self) -> bool:
@@ -60,8 +62,12 @@ class Entry(Struct, frozen=True, kw_only=True):
         return own if self.source == self.path else f"{own} {os.fsencode(self.source).hex()}"
 
 
-def read_list(task: int, text: bytes) -> Iterator[Entry]:
-    """The entries of a list, without any whose path would lead out of the folder."""
+def read_list(task: int, text: bytes, *, is_alone: bool = True) -> Iterator[Entry]:
+    """The entries of a list, without any whose path would lead out of the folder.
+
+    `is_alone` says that the job has no other task.
+    """
+    holds_shared = not is_alone and text.startswith(b"adopted//\n")
     for line in text.split(b"//\n"):
         if not (found := _ENTRY.fullmatch(line)):
             continue
@@ -78,6 +84,7 @@ def read_list(task: int, text: bytes) -> Iterator[Entry]:
                 size=int(size),
                 modified=modified,
                 source=source,
+                is_shared=holds_shared and path.partition("/")[0] == "written-outside",
             )
 
 

@@ -10,15 +10,16 @@ _gl_visit() {
     "$@" || exit
 }
 
-# Prints the task's list, and then its argument.
+# Prints the task's list, and then its argument. A first line says if the task has adopted files.
 _gl_print_list() {
+    [ "$gpulane_task" != 0 ] || [ ! -e "$_gl_dir/adopted" ] || echo adopted//
     _gl_list "$gpulane_attempt" && printf %s "$1"
 }
 
 # As `_gl_print_list`, once task 0 has what any task wrote to `..`.
 _gl_adopt_and_print_list() {
     if [ "$gpulane_task" = 0 ] && _gl_adopt_strays; then
-        _gl_relist "$gpulane_attempt" || return
+        true >>"$_gl_dir/adopted" && _gl_relist "$gpulane_attempt" || return
     fi
     _gl_print_list "$1"
 }

@@ -59,7 +59,11 @@ class Disk(Struct, frozen=True, kw_only=True):
         script = files.listing_script(job, self.folder, tasks, mark, adopts=adopts)
         self._run(script, output.extend)
         lists = zip(tasks, bytes(output).split(mark.encode()), strict=False)
-        return [entry for task, text in lists for entry in files.read_list(task.index, text)]
+        return [
+            entry
+            for task, text in lists
+            for entry in files.read_list(task.index, text, is_alone=job.tasks == 1)
+        ]
 
     def pack(self, job: Job, tasks: Sequence[Task]) -> None:
         """Make retry/TASK.tar of each of these ended tasks that has files, for its next attempt."""
