@@ -32,10 +32,21 @@ def test_so_do_a_cluster_s_tasks_but_not_its_own_files(user):
 
 
 def test_a_port_that_the_user_chose_stays_but_not_that_of_a_submitting_task(user):
-    assert user.gpulane("run", "--env", "MASTER_PORT=7", "-c", SHOW).stdout.split()[0] == "7"
-    around = {"MASTER_PORT": "7", "PET_MASTER_PORT": "8", "_gpulane_port": "8"}
-    chosen, own = user.gpulane("run", "-c", SHOW, env=around).stdout.split()
-    assert chosen == "7" and int(own) >= 10000
+    around = {"MASTER_PORT": "8", "PET_MASTER_PORT": "8", "_gpulane_port": "8"}
+
+    def ports(*flags):
+        return user.gpulane("run", *flags, "-c", SHOW, env=around).stdout.split()
+
+    assert ports("--env", "MASTER_PORT=7") == ports("--env", "PET_MASTER_PORT=7") == ["7", "7"]
+    assert ports("--env", "MASTER_PORT=7", "--env", "PET_MASTER_PORT=9") == ["7", "9"]
+    first, second = ports()
+    assert first == second and int(first) >= 10000
+
+
+def test_a_chosen_port_is_followed_from_task_to_task_in_one_launcher(user):
+    sweep = ["--sweep", "MASTER_PORT=range(100)", "--max-parallel", "1"]
+    user.gpulane("run", *sweep, "-c", f"{SHOW} >>ports")
+    assert user.read("ports").splitlines() == [f"{port} {port}" for port in range(100)]
 
 
 def test_a_port_that_is_in_use_is_passed_over():

@@ -124,15 +124,19 @@ _gl_is_listening() {
     return 1
 }
 
-# Gives the task that port, for torchrun and for Lightning, unless the job has chosen one. A port
-# that it has only inherited from a task that submitted it is no choice.
+# Gives the task that port, for torchrun and for Lightning, unless the job has chosen one under
+# either name. A port that it has only inherited from a task that submitted it is no choice.
 _gl_give_port() {
     _gl_inherited=${_gl_value__gpulane_port-${_gpulane_port-}}
-    for _gl_variable in MASTER_PORT PET_MASTER_PORT; do
-        eval "_gl_said=\${_gl_value_$_gl_variable-\${$_gl_variable-}}"
-        case $_gl_said in '' | "$_gl_inherited") _gl_said=$_gl_port ;; esac
-        _gl_set "$_gl_variable" "$_gl_said"
-    done
+    _gl_master_port=${_gl_value_MASTER_PORT-${MASTER_PORT-}}
+    _gl_pet_port=${_gl_value_PET_MASTER_PORT-${PET_MASTER_PORT-}}
+    [ "$_gl_master_port" != "$_gl_inherited" ] || _gl_master_port=''
+    [ "$_gl_pet_port" != "$_gl_inherited" ] || _gl_pet_port=''
+    # Nor is what the last task in this shell took over from the other name.
+    case ${_gl_named_ports-} in pet) _gl_master_port='' ;; master) _gl_pet_port='' ;; esac
+    _gl_named_ports=${_gl_master_port:+master}${_gl_pet_port:+pet}
+    _gl_set MASTER_PORT "${_gl_master_port:-${_gl_pet_port:-$_gl_port}}"
+    _gl_set PET_MASTER_PORT "${_gl_pet_port:-${_gl_master_port:-$_gl_port}}"
     _gl_set _gpulane_port "$_gl_port"
 }
 
