@@ -209,3 +209,11 @@ def test_the_classic_jdl_runs_as_it_is(user):
     result = user.gpulane("run", "gpu_job.jdl", code=127)
     assert "Cpus_allowed_list" in user.read("StdOut") and "apptainer" in user.read("StdErr")
     assert "gpu_job.jdl:8: Site" in result.stderr
+
+
+@pytest.mark.parametrize("directive", ["#SBATCH -t 5", "#$ -cwd", "#PBS -V", "#BSUB -W 5"])
+def test_a_script_is_named_after_its_file_unless_its_command_is_replaced(user, directive):
+    user.write("jobs/train.job", f"#!/bin/sh\n{directive}\necho other.py\n")
+    assert user.status(user.submit("jobs/train.job"))["name"] == "train.job"
+    if "SBATCH" in directive:
+        assert user.status(user.submit("jobs/train.job", "-c", "true"))["name"] == "true"

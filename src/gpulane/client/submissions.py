@@ -147,8 +147,7 @@ def prepare(
         target=target,
         origin=Origin.of(given, defaults, ids) if takes_defaults else None,
         job=target.packed(job, job.tasks) if job.auto_pack else job,
-        # Adapting a native file may put a wrapper around its command.
-        default_name=_default_name(job if job.as_written or not given.terms else given.job),
+        default_name=_default_name(given, job),
         after=after,
         chain=chain,
         snapshot=snapshot,
@@ -488,11 +487,20 @@ def _sole_submitter(folder: JobFolder, *, wait: bool) -> Iterator[None]:
         yield
 
 
-def _default_name(job: Job) -> str | None:
-    """A name for a job that has none: its script, or else its program or image."""
+def _default_name(given: Description, job: Job) -> str | None:
+    """A name for a job that has none: its script, or else its program or image.
+
+    `job` is the given one as adapted to its target, which may put a wrapper around its command.
+    """
     if job.as_written and job.as_written.script:
         return job.as_written.file_name[:40]
-    words = job.command.split() if isinstance(job.command, str) else list(job.command or ())
+    terms = given.terms
+    if terms and not job.as_written:
+        job = given.job
+    if terms and terms.is_script and given.source and given.job.command == terms.job.command:
+        words = [given.source.origin]
+    else:
+        words = job.command.split() if isinstance(job.command, str) else list(job.command or ())
     named = [word for word in words[:3] if word.endswith((".py", ".sh", ".R", ".jl"))] or words
     name = os.path.basename(named[0] if named else job.image or "")
     return name[:40] if name.isprintable() and name else None

@@ -100,6 +100,7 @@ def read_body(
     first = f"#!{interpreter}" if interpreter else lines[0]
     command = f"{first}\n{body}" if script.own_interpreter(first) else body
     reading.set("command", reading.at(start + 1), command=command)
+    reading.note(is_script=True)
     if len(command.encode()) > limits.TEXT_BYTES:
         obstruct = reading.obstruct_away if reading.terms.script_start else reading.obstruct
         obstruct(

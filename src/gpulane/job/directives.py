@@ -59,6 +59,7 @@ class NativeTerms(Struct, frozen=True, kw_only=True):
     # Shell that runs "$@", a copy of the file and its arguments, as its own scheduler would. Only
     # a format whose target can send a script as it is written gives this.
     script_start: str | None = None
+    is_script: bool = False  # the file's own lines are the command
     arguments: tuple[str, ...] = ()
     streams: Streams = Streams()
     per_task: tuple[str, ...] = ()  # the variables in their names that differ between tasks
