@@ -232,3 +232,11 @@ def test_a_native_array_s_tasks_go_by_their_own_indices(user):
         "Index 3 (task 1)",
         "Index 5 (task 2)",
     ]
+
+
+def test_a_task_that_grace_stopped_is_said_to_have_stopped_early(user):
+    flags = ["--time", "10s", "--grace", "9s", "--resume", "1"]
+    user.gpulane("run", *flags, "--", "sleep", "600", code=124)
+    why = user.json("why", "last")
+    assert why["reasons"][1].endswith(", 9s before its limit of 10s.")
+    assert " ".join(why["fixes"]).count("gpulane retry") == 1

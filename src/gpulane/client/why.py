@@ -97,7 +97,8 @@ def explain(context: Context, job: StoredJob) -> Explanation:
     if job.state == "pending" and not job.after and job.reason_code is not ReasonCode.HELD:
         fixes.append(f"{_where_to_look(context, job)}A smaller request may start sooner.")
     elif job.has_ended and job.state != "succeeded":
-        fixes.append(f"'gpulane retry {job.id}' runs again what didn't succeed.")
+        if not any(fix.startswith("'gpulane retry ") for fix in fixes):
+            fixes.append(f"'gpulane retry {job.id}' runs again what didn't succeed.")
         if has_failed and context.store.run(job).job.inputs:
             fixes.append(
                 "A retry has the files as they were submitted. "
@@ -177,11 +178,14 @@ def _about_the_end(
     where = f" on {task.host}" if task.host else ""
     is_timed_out = task.exit_code == TIME_LIMIT and task.reason_code is ReasonCode.TIME_LIMIT
     if is_timed_out and (limit := (asked := context.store.run(job).job).time_s):
-        fix = (
-            f"'gpulane retry {job.id}' goes on in the same folder, and takes --time and --resume."
-            if asked.grace_s
-            else "Raise --time, or save a checkpoint on SIGTERM and add --grace and --resume."
-        )
+        if asked.grace_s:
+            when = f"{time_text(asked.grace_s)} before its limit of {time_text(limit)}"
+            fix = (
+                f"'gpulane retry {job.id}' goes on in the same folder, "
+                "and takes --time and --resume."
+            )
+            return [(f"{who} was told to stop{where}, {when}.", fix)]
+        fix = "Raise --time, or save a checkpoint on SIGTERM and add --grace and --resume."
         return [(f"{who} ran{where} for all of its {time_text(limit)}.", fix)]
     cause = _signal_clause(task.exit_code)
     attempt = f" in attempt {task.attempt}" if task.attempt > 1 else ""
