@@ -26,6 +26,7 @@ from gpulane.client.origin import Origin
 from gpulane.client.python.needs import PythonNeeds, needs_of
 from gpulane.client.reports import DryRun
 from gpulane.client.scripts import script_hashes
+from gpulane.config.text import PASTED
 from gpulane.errors import BadInput, Refused, Unreachable
 from gpulane.job.description import Description
 from gpulane.job.model import Job
@@ -497,8 +498,9 @@ def _default_name(given: Description, job: Job) -> str | None:
     terms = given.terms
     if terms and not job.as_written:
         job = given.job
-    if terms and terms.is_script and given.source and given.job.command == terms.job.command:
-        words = [given.source.origin]
+    file = given.source.origin if given.source else PASTED
+    if terms and terms.is_script and file != PASTED and given.job.command == terms.job.command:
+        words = [file]
     else:
         words = job.command.split() if isinstance(job.command, str) else list(job.command or ())
     named = [word for word in words[:3] if word.endswith((".py", ".sh", ".R", ".jl"))] or words

@@ -13,6 +13,8 @@ from gpulane.charset import decoded
 from gpulane.config import limits
 from gpulane.errors import BadInput
 
+PASTED = "pasted"  # the origin of pasted text that never had a file
+
 
 class Text(Struct, frozen=True, kw_only=True):
     """Decoded text with plain newlines, and what had to be undone to get it."""

@@ -13,7 +13,7 @@ from gpulane.client.api import Client
 from gpulane.client.editable import EditableJob
 from gpulane.client.reports import DryRun, Shown, TargetInfo
 from gpulane.config import limits
-from gpulane.config.text import Text, decode
+from gpulane.config.text import PASTED, Text, decode
 from gpulane.errors import BadInput, GpulaneError, Refused
 from gpulane.job.write import keys_text
 from gpulane.targets.capacity import OverCapacity
@@ -191,7 +191,7 @@ class TypedJob:
             limit = limits.FILE_BYTES >> 20
             raise BadInput(f"this text is over the limit of {limit} MiB", where="pasted")
         # It keeps its name, which a scheduler gives to the job and its output files.
-        return replace(decode(data, file.origin if file else "pasted"), is_pasted=True)
+        return replace(decode(data, file.origin if file else PASTED), is_pasted=True)
 
     def _keys(self) -> dict[str, Any]:
         """The job's keys, from the fields that have no error."""
