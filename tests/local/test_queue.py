@@ -193,3 +193,8 @@ def test_a_killed_shell_gives_its_gpus_back(user):
     shell.kill()
     user.gpulane("run", "--gpus", "4", "--", "true")
     assert not is_alive(pid)
+
+
+def test_refusing_a_job_without_gpus_doesnt_say_that_the_machine_has_none(user):
+    said = user.gpulane("submit", "--gpus", "0", "--memory", "900TB", "--", "true", code=2).stderr
+    assert "GiB of memory" in said and "GPUs" not in said

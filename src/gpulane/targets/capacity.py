@@ -67,7 +67,8 @@ def shortfall(job: Job, hosts: Sequence[Host]) -> str | None:
 def require_capacity(job: Job, hosts: Sequence[Host], fix: str = FORCE_ADVICE) -> None:
     """Refuse a job that the hosts can never run, beside a list of what they have."""
     if problem := shortfall(job, hosts):
-        error = OverCapacity("\n  ".join([problem, *describe_hosts(hosts)]), fix=fix)
+        lines = _describe_hosts(hosts, with_gpus=job.gpus.count > 0)
+        error = OverCapacity("\n  ".join([problem, *lines]), fix=fix)
         error.by_key = _to_blame(job, hosts)
         raise error
 
@@ -125,18 +126,18 @@ def _unmet_terms(request: GpuRequest, hosts: Sequence[Host]) -> dict[str, str]:
     return found
 
 
-def describe_hosts(hosts: Sequence[Host]) -> list[str]:
-    """A line for each kind of host."""
+def _describe_hosts(hosts: Sequence[Host], *, with_gpus: bool) -> list[str]:
+    """A line for each kind of host. For a job without GPUs, a target may leave its own out."""
     kinds: dict[str, list[str]] = {}
     for host in hosts:
-        parts = [describe_gpus(host.gpus)]
-        if host.cuda and host.gpus:
+        parts = [describe_gpus(host.gpus)] if with_gpus else []
+        if with_gpus and host.cuda and host.gpus:
             parts.append(f"CUDA {host.cuda}")
         if host.cpus:
             parts.append(f"{host.cpus} CPUs")
         if host.memory_mib:
             parts.append(f"{host.memory_mib / 1024:.0f} GiB of memory")
-        kind = ", ".join(parts) + (" (simulated GPUs)" if host.simulated else "")
+        kind = ", ".join(parts) + (" (simulated GPUs)" if with_gpus and host.simulated else "")
         kinds.setdefault(kind, []).append(host.host or "a host")
     lines = [
         f"{names[0]} and {len(names) - 1} more have {kind}"

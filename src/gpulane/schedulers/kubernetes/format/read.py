@@ -70,7 +70,7 @@ def read(reading: Reading) -> None:
     if not workloads:
         kinds = ", ".join(dict.fromkeys(_title(document) for document in documents))
         raise BadInput(
-            f"this manifest holds no Pod, Job or Deployment, only: {brief(kinds) or 'nothing'}",
+            f"this manifest has no Pod or Pod template to run, only: {brief(kinds) or 'nothing'}",
             where=text.origin,
         )
     chosen = max(workloads, key=lambda each: asks_for_gpus(fields(each.pod).get("spec"), documents))
