@@ -97,12 +97,13 @@ def test_gpu_figures_are_of_the_task_s_own_cards(node, cards):
 
 @pytest.mark.long
 @pytest.mark.parametrize("node", ["dash"], indirect=True)
-@pytest.mark.parametrize("is_slice", [False, True], ids=["a shared card", "a MIG slice"])
-def test_of_a_part_of_a_card_only_its_own_processes_count(node, cards, is_slice):
-    card = "A100-40GB mig=3g.20gb,3g.20gb" if is_slice else "A100-40GB use=90"
+@pytest.mark.parametrize("how", ["share", "MIG", "hook"])
+def test_of_a_part_of_a_card_only_its_own_processes_count(node, cards, how):
+    card = "A100-40GB mig=3g.20gb,3g.20gb" if how == "MIG" else "A100-40GB use=90"
+    site = {"hooks": ("before_unit() { gpulane_gpus_are_shared=1; }",)} if how == "hook" else None
     cards(card)
     listed = subprocess.check_output(["nvidia-smi", "-L"], env=node.env, text=True)
-    unit = node.unit(f"echo $$; {GATE}", gpus=GpuRequest(share=not is_slice))
+    unit = node.unit(f"echo $$; {GATE}", site, gpus=GpuRequest(share=how == "share"))
     unit.start(CUDA_VISIBLE_DEVICES=listed.split()[-1].rstrip(")"))
     cards(f"{card} process={int(unit.until_output())}:700 process={os.getpid()}:5000")
     until(lambda: figure(unit, "peak_gpu_memory_mib"), "a sample")

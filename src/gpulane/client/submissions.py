@@ -499,7 +499,8 @@ def _default_name(given: Description, job: Job) -> str | None:
     if terms and not job.as_written:
         job = given.job
     file = given.source.origin if given.source else PASTED
-    if terms and terms.is_script and file != PASTED and given.job.command == terms.job.command:
+    runs_the_script = terms and terms.is_script and given.job.command == terms.job.command
+    if runs_the_script and file not in (PASTED, "-"):
         words = [file]
     else:
         words = job.command.split() if isinstance(job.command, str) else list(job.command or ())
