@@ -143,7 +143,7 @@ def test_a_broken_card_is_drained_and_returns_after_its_repair(site):
     [drain] = site.listed()["drains"]
     assert (drain["by"], drain["gpu"]) == ("health", broken) and "CUDA" in drain["reason"]
     assert all(g["drained"] for g in user.json("gpus")["hosts"][0]["gpus"])
-    waiting = user.submit("--gpus", "1", "--discard", "./", "--", "nvidia-smi", "-L")
+    waiting = user.submit("--gpus", "1", "--", "nvidia-smi", "-L")
     until(lambda: drain["reason"] in str(user.status(waiting)), "the job to say why it waits")
     assert "stays drained" in site.node("return", code=1)
 

@@ -156,16 +156,16 @@ def test_an_evicted_pack_carries_on_after_its_finished_tasks(user, space):
 def test_without_room_for_a_file_pod_an_evicted_pack_fails_rather_than_repeats(user, space):
     space.create("v1", "ResourceQuota", "few", spec={"hard": {"pods": "1"}})
     space.kubectl("wait", "--for=jsonpath={.status.hard}", "quota/few")
-    said = user.gpulane("submit", "-c", "echo 1 >result", code=2).stderr
+    said = user.gpulane("submit", "--time", "1h", "-c", "echo 1 >result", code=2).stderr
     assert "can't be kept, since the quota few limits pods" in said and "--discard" in said
     assert not space.get("jobs")
-    # Neither of these has files that a file Pod would keep.
+    # None of these has files that a file Pod would keep.
     main = "{name: a, image: 'busybox:stable', command: [date]}"
     pod = f"{{apiVersion: v1, kind: Pod, metadata: {{name: a}}, spec: {{containers: [{main}]}}}}"
     user.write("pod.yaml", pod)
-    for words in (["pod.yaml"], ["--workdir", "/tmp", "--", "true"]):
-        assert "has no file Pod" in user.gpulane("submit", "--dry-run", *words).stderr
-    runner = user.start("run", "--discard", ".", "--array", "4", "--pack", "4", "-c", PACK)
+    for words in (["pod.yaml"], ["--workdir=/tmp", "-c", "date"], ["--discard=.", "-c", "date"]):
+        assert "has no file Pod" in user.gpulane("submit", "--dry-run", "--time=1h", *words).stderr
+    runner = user.start("run", "--array", "4", "--pack", "4", "-c", PACK)
     assert [runner.stdout.readline() for _ in range(3)] == ["0.1\n", "1.1\n", "2.1\n"]
     space.evict("-l=job-name")
     output, errors = runner.communicate(timeout=120)
@@ -174,9 +174,9 @@ def test_without_room_for_a_file_pod_an_evicted_pack_fails_rather_than_repeats(u
     assert states[:3] == ["failed", "succeeded", "failed"] and states[3] in ("failed", "lost")
 
 
-def test_only_a_job_that_keeps_no_files_runs_though_its_file_pod_cannot(user, space):
+def test_only_a_short_job_without_files_runs_though_its_file_pod_cannot(user, space):
     space.name_as_target(user, "--helper-image", "No/Such:1")
-    said = user.gpulane("submit", "-c", "echo 1 >result", code=2).stderr
+    said = user.gpulane("submit", "--time", "2d", "-c", "echo 1 >result", code=2).stderr
     assert "No/Such:1" in said and "keep_logs to never" in said and not space.get("jobs")
-    done = user.gpulane("run", "--discard", ".", "--array", "2", "--pack", "2", "--", "echo", "ran")
+    done = user.gpulane("run", "--array", "2", "--pack", "2", "--", "echo", "ran")
     assert done.stdout == "ran\nran\n" and "No/Such:1" in done.stderr

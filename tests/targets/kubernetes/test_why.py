@@ -61,7 +61,7 @@ def test_run_ends_on_what_waiting_cannot_mend_for_a_user_who_cannot_list_nodes(u
 def test_a_taint_is_explained_and_the_gpu_taint_is_tolerated(user, space):
     space.kubectl("taint", "node", "gpu1", "nvidia.com/gpu=present:NoSchedule")
     try:
-        barred = user.submit("--gpus", "0", "--discard", ".", "--", "true")
+        barred = user.submit("--gpus", "0", "--", "true")
         user.gpulane("run", "--", "true")
         until(lambda: "taint that it doesn't tolerate" in why(user, barred), "the verdict")
     finally:
@@ -102,7 +102,7 @@ def test_an_image_that_a_policy_refuses_ends_the_job(user, space):
     trial = ["kubectl", "-n", space.name, "run", "trial", "--image=busybox", "--dry-run=server"]
     until(lambda: user.bed.run(trial).returncode, "the policy to be in force")
 
-    user.gpulane("run", "--discard", ".", "--", "true", code=125)
+    user.gpulane("run", "--", "true", code=125)
     assert "admission policy" in why(user, "last") and "only our own images" in why(user, "last")
     assert "only our own" in user.gpulane("submit", "--output", "a", "--", "true", code=2).stderr
     until(lambda: not space.names(), "the jobs' objects to go")

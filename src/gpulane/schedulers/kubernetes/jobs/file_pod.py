@@ -36,17 +36,18 @@ _EACH_SECOND = Backoff(1, 1)
 _RESOURCES = {"Pod": "pods", "Secret": "secrets", "PersistentVolumeClaim": CLAIMS}
 _INHERITED = ("imagePullSecrets", "securityContext", "serviceAccountName")
 _HOLDER, _REMINDER = "jobs.gpulane/", "gpulane/reminded"
+_LONG_S = 3600
 
 
 def needs_file_pod(run: Run) -> bool:
-    """Whether the job has files, or may write some that only a file Pod would keep.
+    """Whether the job has files, or is a long one that may write some.
 
-    A job that runs in place or discards its whole folder has none to keep. A user's own manifest
-    must run wherever it would under kubectl, which keeps none either.
+    Any other runs wherever it would under kubectl, which keeps no files either. So does a user's
+    own manifest, and a job that runs in place or discards its whole folder.
     """
     job = run.job
     keeps_none = job.as_written or run.has_remote_workdir or "." in map(plain, job.discard)
-    return job.self_contained or not keeps_none
+    return job.self_contained or ((job.time_s or 0) >= _LONG_S and not keeps_none)
 
 
 def claim_spec(settings: KubernetesSettings) -> Manifest:
