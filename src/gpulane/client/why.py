@@ -99,7 +99,7 @@ def explain(context: Context, job: StoredJob) -> Explanation:
     elif job.has_ended and job.state != "succeeded":
         if not any(fix.startswith("'gpulane retry ") for fix in fixes):
             fixes.append(f"'gpulane retry {job.id}' runs again what didn't succeed.")
-        if has_failed and context.store.run(job).job.inputs:
+        if has_failed and failed and context.store.run(job).job.inputs:
             fixes.append(
                 "A retry has the files as they were submitted. "
                 f"'gpulane rerun {job.id}' takes today's."
