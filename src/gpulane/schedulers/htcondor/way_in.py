@@ -27,7 +27,7 @@ while [ $((tries += 1)) -le 30 ]; do
     condor_ssh_to_job -ssh {ssh} {id} {there}
     [ $? -eq 1 ] || exit
     said=$(condor_ssh_to_job -ssh true {id} 2>&1 </dev/null) && continue
-    case $said in *-auto-retry*) sleep 1 ;; *) exit 1 ;; esac
+    case $said in *-auto-retry*) sleep 1 ;; *) echo "$said" >&2; exit 1 ;; esac
 done"""
 
 

@@ -21,7 +21,14 @@ from gpulane.gpu.card import Host
 from gpulane.job.spans import Spans, united
 from gpulane.launch.site import Run
 from gpulane.launch.starts import Starts
-from gpulane.schedulers.local.box.messages import AgentAnswer, JobNews, Order, encoded, name_of
+from gpulane.schedulers.local.box.messages import (
+    REFUSALS,
+    AgentAnswer,
+    JobNews,
+    Order,
+    encoded,
+    name_of,
+)
 from gpulane.schedulers.local.connection import QueueFiles, connect_or_start, older_queue_replaced
 from gpulane.schedulers.local.settings import LocalSettings
 from gpulane.schedulers.local.target import LocalRequest, LocalTarget
@@ -30,6 +37,7 @@ from gpulane.store.database import VERSION
 from gpulane.store.folder import JobFolder
 from gpulane.store.jobs import Store
 from gpulane.store.stored import StoredJob, TargetEntry
+from gpulane.targets.capacity import OverCapacity
 from gpulane.targets.contract import Submission
 from gpulane.targets.settings import read_settings
 
@@ -223,7 +231,11 @@ def main(root: str, method: str, *file: str) -> None:
         error = failure if isinstance(failure, GpulaneError) else Unreachable(str(failure))
         if file:
             sys.exit(f"gpulane: {error}")
-        answer = AgentAnswer(error=(type(error).__name__, error.message, error.where, error.fix))
+        kind = next((name for name, each in REFUSALS.items() if isinstance(error, each)), "")
+        answer = AgentAnswer(
+            error=(kind, error.message, error.where, error.fix),
+            by_key=dict(error.by_key) if isinstance(error, OverCapacity) else {},
+        )
     sys.stdout.buffer.write(encoded(answer))
 
 

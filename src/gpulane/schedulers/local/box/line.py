@@ -11,10 +11,11 @@ from typing import Any
 
 import msgspec
 
-from gpulane.errors import BadInput, Refused, Unreachable
+from gpulane.errors import Unreachable
 from gpulane.launch.shell import path_word, text_beside
 from gpulane.schedulers.local.box import release
-from gpulane.schedulers.local.box.messages import AgentAnswer, encoded
+from gpulane.schedulers.local.box.messages import REFUSALS, AgentAnswer, encoded
+from gpulane.targets.capacity import OverCapacity
 from gpulane.transport.shell import Reply, ShellSession, Transport
 
 # Tasks inherit the agent's environment, and a login shell has what the user has set up there.
@@ -55,8 +56,11 @@ class AgentLine:
             self._notify(notice)
         if answer.error:
             name, message, where, fix = answer.error
-            if refusal := {"Refused": Refused, "BadInput": BadInput}.get(name):
-                raise refusal(message, where=where, fix=fix)
+            if name in REFUSALS:
+                refusal = REFUSALS[name](message, where=where, fix=fix)
+                if isinstance(refusal, OverCapacity):
+                    refusal.by_key = answer.by_key
+                raise refusal
             raise Unreachable(f"on {self._transport.place}, {message}", where=where, fix=fix)
         return msgspec.json.decode(answer.result, type=kind)
 

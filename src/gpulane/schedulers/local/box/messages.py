@@ -7,10 +7,12 @@ import os
 import msgspec
 from msgspec import Struct
 
+from gpulane.errors import BadInput, Refused
 from gpulane.job.task import Task
 from gpulane.launch.site import Run
 from gpulane.launch.starts import Starts
 from gpulane.store.stored import StoredJob, TargetEntry
+from gpulane.targets.capacity import OverCapacity
 
 SHELL_ORDER = "shell.json"  # in the job's folder, since the terminal is the agent's input
 
@@ -34,11 +36,16 @@ class JobNews(Struct, frozen=True):
     earlier: list[Task]
 
 
+# The kinds of error that the client raises as they are, the narrowest first.
+REFUSALS = {kind.__name__: kind for kind in (OverCapacity, Refused, BadInput)}
+
+
 class AgentAnswer(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The result of a call, or else the parts of its error."""
 
     result: msgspec.Raw = msgspec.Raw(b"null")
-    error: tuple[str, str, str | None, str | None] | None = None  # class, message, where and fix
+    error: tuple[str, str, str | None, str | None] | None = None  # kind, message, where and fix
+    by_key: dict[str, str] = {}  # of an OverCapacity
     notices: list[str] = []
 
 
