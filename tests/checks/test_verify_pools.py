@@ -192,13 +192,19 @@ def test_kubernetes_proves_a_card_that_comes_free_late(user, bed):
     report = json.loads(process.communicate()[0])
     user.gpulane("clean", hog)
     assert report["summary"].startswith("2 of 2 GPUs proved")
-    assert having(report, "pass") >= {(name, "gpu1") for name in ("count", "distinct", "no-gpu")}
+    assert having(report, "pass") >= {(name, "gpu1") for name in ("count", "no-gpu")}
+    # The cancelled Pod may go so slowly that no two trials overlap.
+    assert ("distinct", "gpu1") in having(report, "pass") | having(report, "skip")
     assert "every GPU" in check_of(report, "isolation", "warn")["message"]
     assert not bed.pool.kubectl("get", "jobs", "--output=name")
 
 
 @pool("kubernetes")
 def test_an_image_that_cannot_be_pulled_is_no_failed_card(user, bed):
+    def is_idle():
+        return all(gpu["state"] == "free" for gpu in user.json("gpus")["hosts"][0]["gpus"])
+
+    until(is_idle, "earlier tests' Pods to go")
     report = verify(user, "--image=absent/image:1", "--drain", bed.env["TEST_CLUSTER"], code=1)
     assert having(report, "fail") == {("job", "gpu1")} and report["drained"] == []
     assert "can't be pulled" in check_of(report, "job")["message"]

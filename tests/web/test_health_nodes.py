@@ -66,17 +66,18 @@ def test_drains_show_with_their_reasons_whoever_made_them(user, bed, scheduler):
 
     with ExitStack() as undo:
         undo.callback(until, lambda: not any(gpu["drained"] for gpu in cards(user)))
-        drained = user.json("node", "drain", cluster, host, "--gpu", "1", "--reason", OURS)
+        one_card = ["--gpu", "1"] if scheduler == "htcondor" else []  # no other takes out a card
+        drained = user.json("node", "drain", cluster, host, *one_card, "--reason", OURS)
         undo.callback(user.gpulane, "node", "return", cluster, host)
         as_admin(close)
         undo.callback(as_admin, reopen)
         until(lambda: their_reason in user.gpulane("gpus").stdout or scheduler == "kubernetes")
         console = undo.enter_context(Visitor(*open_console(user)))
         rows = {row.split()[0]: row for row in until(lambda: node_rows(console))}
-        card = drained[0]["drains"][0]["gpu"][:12]
-        assert f"{card}: {OURS} (by an admin, with gpulane)" in rows[host]
+        assert f"{OURS} (by an admin, with gpulane)" in rows[host]
         assert rows["gpu1"].startswith("gpu1 drained 2 ") and rows["gpu1"].endswith(their_reason)
-        if scheduler == "htcondor":  # which can take out one card
+        if one_card:
+            assert f"{drained[0]['drains'][0]['gpu'][:12]}: {OURS}" in rows[host]
             assert rows[host].startswith("gpu2 partly in service 1 ")
             assert "1 of 4 GPUs in service" in console.get("/health").text
         else:
