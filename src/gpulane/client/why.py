@@ -15,7 +15,7 @@ from gpulane.job.params_text import failure_text, lookalikes, task_label
 from gpulane.job.reason import ReasonCode
 from gpulane.job.spans import tasks_text
 from gpulane.job.task import GPULANE_FAILURE, TIME_LIMIT, State, Task
-from gpulane.job.units import time_text
+from gpulane.job.units import capitalized, time_text
 from gpulane.schedulers.checks import all_symptoms
 from gpulane.store.folder import STREAMS, JobFolder
 from gpulane.store.params import reported
@@ -130,14 +130,10 @@ def _about_the_others(job: StoredJob, failed: list[Task], *, is_first_told: bool
         return []
     untold = failed[1:] if is_first_told and failed[0].exit_code is not None else failed
     whole = lookalikes(task.params for task in failed)
-    told = [f"{_capitalized(failure_text(task, whole))}." for task in untold]
+    told = [f"{capitalized(failure_text(task, whole))}." for task in untold]
     if more := job.counts.get("failed", 0) + job.counts.get("lost", 0) - len(failed):
         told.append(f"'gpulane status {job.id}' lists the other {more:,} with their values.")
     return told
-
-
-def _capitalized(text: str) -> str:
-    return text[:1].upper() + text[1:]
 
 
 def _where_to_look(context: Context, job: StoredJob) -> str:
@@ -174,7 +170,7 @@ def _about_the_end(
     """What the task's exit code means: sentences, each with any advice. `whole` isn't cut."""
     if task.exit_code is None:
         return []
-    who = _capitalized(task_label(task, whole)) if job.size > 1 or task.params else "It"
+    who = capitalized(task_label(task, whole)) if job.size > 1 or task.params else "It"
     where = f" on {task.host}" if task.host else ""
     is_timed_out = task.exit_code == TIME_LIMIT and task.reason_code is ReasonCode.TIME_LIMIT
     if is_timed_out and (limit := (asked := context.store.run(job).job).time_s):

@@ -112,6 +112,11 @@ def _unreadable(text: str, kind: str, examples: str) -> BadInput:
     return BadInput(f"'{text}' {problem}", fix=f"Write a {kind} such as {examples}.")
 
 
+def capitalized(text: str) -> str:
+    """The text with a capital first letter. Unlike `str.capitalize`, it leaves the rest alone."""
+    return text[:1].upper() + text[1:]
+
+
 def counted(number: int, noun: str) -> str:
     """A number with its noun: 1 GPU, 2 GPUs."""
     return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

@@ -14,7 +14,7 @@ from markupsafe import Markup
 from gpulane import __version__
 from gpulane.job.params_text import params_texts
 from gpulane.job.task import STATES, Attempt, Task
-from gpulane.job.units import bytes_text, counted, time_text
+from gpulane.job.units import bytes_text, capitalized, counted, time_text
 from gpulane.store.home import this_host
 from gpulane.web.advice import Controls, reworded
 
@@ -38,7 +38,7 @@ def render(template: str, controls: Controls, values: dict[str, object]) -> str:
 def sentence(message: str) -> str:
     """One of gpulane's messages with a capital and a full stop. A leading name keeps its case."""
     message = re.sub(r"^(?:pasted|YAML):(?=\d+: )", "line ", message)
-    text = message[:1].upper() + message[1:] if _PLAIN_START.match(message) else message
+    text = capitalized(message) if _PLAIN_START.match(message) else message
     first, newline, rest = text.partition("\n")  # further lines are a list, or a program's words
     stop = "" if first.endswith((".", "?", "!", ":")) else "."
     return f"{first}{stop}{newline}{rest}"

@@ -26,6 +26,7 @@ from gpulane.client.reports import JobStatus
 from gpulane.errors import BadInput, GpulaneError, Refused
 from gpulane.gpu.match import fitting
 from gpulane.job.model import Job, Mount
+from gpulane.job.units import capitalized
 from gpulane.launch.shell import script_beside, text_beside
 from gpulane.schedulers.local.settings import is_this_machine
 from gpulane.targets.capacity import able_hosts
@@ -70,7 +71,7 @@ class WorkerJobs:
     ) -> None:
         for key, why in _UNFIT.items():
             if keys.get(key) is not None:
-                raise BadInput(f"an Executor takes no '{key}'", fix=f"{why[0].upper()}{why[1:]}.")
+                raise BadInput(f"an Executor takes no '{key}'", fix=f"{capitalized(why)}.")
         self._told: set[str] = set()
         self.client = Client(simulate=simulate, on_notice=self.notify)
         self._force, self._environment = force, dict(os.environ)

@@ -92,7 +92,7 @@ class GridEngineCluster(Struct, frozen=True):
         usable = {name for name, host in hosts.items() if host.gpus}
         offering = [one for one in self.closed if one.host.gpus and one.host.host not in usable]
         for host in replace(self, instances=offering).hosts():
-            names = (_queue(one.name) for one in offering if one.host.host == host.host)
+            names = (queue_of(one.name) for one in offering if one.host.host == host.host)
             hosts[host.host or ""] = replace(host, no_access=f"no access to {', '.join(names)}")
         return [hosts[name] for name in sorted(hosts)]
 
@@ -122,8 +122,8 @@ class GridEngineCluster(Struct, frozen=True):
             if any(drain.by in ("command", "rollout") for drain in one.drains)
         }
         others = {one.name for one in self.instances} - hidden
-        barred = {_queue(name) for name in others} - {_queue(name) for name in names}
-        return names | {name for name in hidden if _queue(name) not in barred}
+        barred = {queue_of(name) for name in others} - {queue_of(name) for name in names}
+        return names | {name for name in hidden if queue_of(name) not in barred}
 
     def _widest(self, *, prefers_open: bool = False) -> list[Instance]:
         """For each host, the queue that offers most of it.
@@ -163,7 +163,8 @@ def parse_cluster(
     return replace(cluster, instances=instances)
 
 
-def _queue(instance: str) -> str:
+def queue_of(instance: str) -> str:
+    """The queue in an instance's name, QUEUE@HOST."""
     return instance.partition("@")[0]
 
 
@@ -244,7 +245,7 @@ def _instance(
         name=name,
         host=Host(
             host=host,
-            gpus=(_card(names.of(host, name.partition("@")[0]), values),) * (free + len(holders)),
+            gpus=(_card(names.of(host, queue_of(name)), values),) * (free + len(holders)),
             cpus=int(queue.findtext("slots_total") or 0),
             memory_mib=size_mib(values.get("mem_total")),
         ),

@@ -256,7 +256,7 @@ class GridEngineTarget(ArrayTarget[GridEngineHandle]):
         names = found.usable_after_drains(usable.split())
         instances = [instance for instance in found.instances if instance.name in names]
         if queues and found.instances and not instances:
-            known = dict.fromkeys(instance.name.partition("@")[0] for instance in found.instances)
+            known = dict.fromkeys(cluster.queue_of(one.name) for one in found.instances)
             raise Refused(
                 f"Grid Engine has no queue '{','.join(queues)}' that you may use",
                 fix=f"Its queues are: {', '.join(known)}.",

@@ -18,6 +18,7 @@ from gpulane.errors import BadInput, Refused, Unreachable
 from gpulane.gpu.card import Host
 from gpulane.job.model import Job
 from gpulane.job.task import Task
+from gpulane.job.units import capitalized
 from gpulane.launch.site import Run
 from gpulane.schedulers.kubernetes.connection import Address, ApiServer, Manifest
 from gpulane.schedulers.kubernetes.jobs import (
@@ -276,7 +277,7 @@ class KubernetesTarget(Target[KubernetesHandle, KubernetesRequest]):
         sentences = []
         for each in filter(None, troubles):
             if each.cause != job.reason:  # which the client has said already
-                sentences.append(f"{each.cause[0].upper()}{each.cause[1:].rstrip('.')}.")
+                sentences.append(f"{capitalized(each.cause).rstrip('.')}.")
             if each.fix:
                 sentences.append(each.fix)
         return sentences
