@@ -16,6 +16,9 @@ import spirals  # noqa: E402
 import torch  # noqa: E402
 import torch.distributed as dist  # noqa: E402
 
+# Imported any later, this keeps the process group alive, and its threads may abort the exit.
+import torch.distributed.nn  # noqa: E402
+
 CHECKPOINT = "checkpoint.pt"
 
 

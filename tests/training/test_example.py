@@ -71,6 +71,20 @@ def resumes_once(user, uninterrupted, *flags):
     assert log.splitlines()[-1] == uninterrupted
 
 
+@pytest.mark.testbed
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(tmp_path):
+    shutil.copytree(EXAMPLE, tmp_path, dirs_exist_ok=True)
+    script = "import os, train; train.main(); os.system(f'cat /proc/{os.getpid()}/task/*/comm')"
+    alone = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    output = subprocess.check_output(
+        [pytorch_environment() / "bin/python", "-c", script, "--steps=2"],
+        cwd=tmp_path,
+        env=os.environ | alone | {"PYTHONPATH": "src"},
+        text=True,
+    )
+    assert "python" in output.split() and "gloo" not in output
+
+
 @pytest.mark.pool("htcondor", gpu1="T4,T4")
 def test_on_htcondor(uninterrupted, researcher):
     path = f"PATH={pytorch_environment()}/bin:/usr/bin:/bin"
