@@ -18,6 +18,9 @@ class BatchPool(Pool):
     faults = (*DRIVER_FAULTS, "shared-gpu")
     shared_files = True
 
+    queue_commands: tuple[str, str]
+    """A script that prints the id of every job, and the command that removes such jobs."""
+
     @property
     def has_modules(self) -> bool:
         """Whether Apptainer is only a module."""
@@ -59,6 +62,16 @@ class BatchPool(Pool):
         self.start_scheduler()
         # The driver breaks under a running scheduler, which goes on advertising what it found.
         hosts.describe_gpus(bed, FAULTY_HOST, CARDS[FAULTY_HOST], bed.fault)
+
+    def clear(self) -> None:
+        listing, removal = self.queue_commands
+
+        def is_empty() -> bool:
+            if jobs := sorted(set(self.bed.admin(listing).split())):
+                self.bed.run([removal, *jobs], root=True)
+            return not jobs
+
+        self.bed.wait_for("the queue to empty", is_empty)
 
     @abstractmethod
     def install_scheduler(self) -> None: ...

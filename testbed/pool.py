@@ -46,3 +46,9 @@ class Pool(ABC):
     @abstractmethod
     def start(self) -> None:
         """Start the daemons, add to `bed.env` and return once jobs can run."""
+
+    def clear(self) -> None:  # noqa: B027 - a runtime has no queue
+        """Return once no earlier job is queued or holds a GPU.
+
+        A job's result is known a moment before its scheduler lets go of it.
+        """

@@ -75,10 +75,12 @@ def _running_pool():
 
 @pytest.fixture
 def bed(request, _running_pool):
-    """The testbed that the test's `pool` mark names. Leave it as you found it."""
+    """The testbed that the test's `pool` mark names, with no jobs. Leave it as you found it."""
     stack, running = _running_pool
     pool = _pool_of(request.node)
-    if pool not in running:
+    if pool in running:
+        running[pool].pool.clear()
+    else:
         running.clear()
         stack.close()
         marker = request.node.get_closest_marker("pool")

@@ -53,6 +53,7 @@ def edited(text: str, changes: dict[str, str]) -> str:
 
 class GridEngine(BatchPool):
     sites = MappingProxyType({modules.SITE: modules.LINE})
+    queue_commands = "qstat -u '*' | awk 'NR > 2 { print $1 }'", "qdel"
 
     def __init__(self, bed: Bed, assign_gpus: bool = True) -> None:
         """Without `assign_gpus`, it is a site that only counts GPUs, and does so per slot."""

@@ -142,6 +142,7 @@ RENAMING = """#!/bin/sh\n"$@" | sed 's/Tesla T4/small card/g; s/NVIDIA A100[^"]*
 class HTCondor(BatchPool):
     shared_files = False
     sites = MappingProxyType({name: line for name, (line, _) in SITES.items()})
+    queue_commands = "condor_q -allusers -af ClusterId", "condor_rm"
 
     def __init__(self, bed: Bed, config: str = "", gpu1: str = "", docker: bool = False) -> None:
         """`config` ends every host's condor_config. `gpu1` lists other cards for that host."""

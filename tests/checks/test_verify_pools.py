@@ -201,10 +201,6 @@ def test_kubernetes_proves_a_card_that_comes_free_late(user, bed):
 
 @pool("kubernetes")
 def test_an_image_that_cannot_be_pulled_is_no_failed_card(user, bed):
-    def is_idle():
-        return all(gpu["state"] == "free" for gpu in user.json("gpus")["hosts"][0]["gpus"])
-
-    until(is_idle, "earlier tests' Pods to go")
     report = verify(user, "--image=absent/image:1", "--drain", bed.env["TEST_CLUSTER"], code=1)
     assert having(report, "fail") == {("job", "gpu1")} and report["drained"] == []
     assert "can't be pulled" in check_of(report, "job")["message"]

@@ -275,6 +275,7 @@ def test_allowed_images_name_the_workloads_that_they_lock_out(admin):
     assert "--allow lockout" in admin.gpulane("cluster", "apply", "k.yaml", "--yes", code=2).stderr
     assert admin.plan(text, "--hosts", "gpu1")["steps"] == []
     lockout, rule = admin.apply(text, "--allow", "lockout")["consequences"]
+    admin.undo.callback(admin.bed.pool.await_any_image)
     admin.undo.callback(admin.revert)
     assert rule["text"] == "Only these images may start outside kube-system: docker.io/nvidia/*."
     assert lockout["affected"] == 9 and "static Pod default/static" in lockout["text"]

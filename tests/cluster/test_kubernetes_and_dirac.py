@@ -98,6 +98,7 @@ def test_the_api_server_takes_the_objects_and_enforces_the_allowed_images(admin)
     kubectl("taint", "node", "gpu1", "later-")
     assert state() == start
     kubectl("delete", "pod", "older", "--now")
+    bed.pool.await_any_image()
 
 
 def test_the_rendered_objects_pass_strict_validation(admin):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import secrets
 import shutil
 import signal
@@ -70,6 +71,20 @@ class Kubernetes(Pool):
         self.kubectl("wait", "--for=jsonpath={.rules[0].verbs[0]}", "clusterrole/edit")
         if bed.site:  # It is never taken off, since it ends with the pool.
             sites.PROFILES[bed.site](self, ExitStack())
+
+    def clear(self) -> None:
+        def is_idle() -> bool:
+            live = f"spec.nodeName={NODE},status.phase!=Succeeded,status.phase!=Failed"
+            pods = json.loads(self.kubectl("get", f"--raw=/api/v1/pods?fieldSelector={live}"))
+            asked = [each["resources"] for p in pods["items"] for each in p["spec"]["containers"]]
+            return not re.search(r'"nvidia\.com/|"claims"', json.dumps(asked))
+
+        self.bed.wait_for("the Pods that hold GPUs to go", is_idle)
+
+    def await_any_image(self) -> None:
+        """Wait until a deleted list of allowed images lapses, which takes about a second."""
+        trial = "run", "trial", "--image=example.org/any", "--dry-run=server"
+        self.bed.wait_for("the allowed images to lapse", lambda: self.tries(*trial))
 
     @contextmanager
     def site(self, name: str) -> Iterator[None]:

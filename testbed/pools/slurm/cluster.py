@@ -79,6 +79,7 @@ done; done >/proc/driver/nvidia-caps/mig-minors
 
 class Slurm(BatchPool):
     sites = MappingProxyType({name: site.line for name, site in SITES.items()})
+    queue_commands = "squeue --all --noheader --format=%F", "scancel"
 
     def __init__(
         self, bed: Bed, min_job_age: int = 300, config: str = "", suite: str = "", mig: bool = False
