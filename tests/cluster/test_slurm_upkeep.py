@@ -177,6 +177,9 @@ def test_each_fault_the_cap_the_check_after_a_job_and_the_drains_of_others(admin
         describe_gpus(bed, host, CARDS[host], "driver-mismatch")
     admin.check(*NODES)
     assert sum("version" in admin.reason(host) for host in NODES) == 1
+    unlisted = "can't be listed: nvidia-smi -L fails: Failed to initialize NVML"
+    assert unlisted in admin.node("drain", "gpu2", "--gpu=1", "--reason=x", code=2).stderr
+    assert unlisted in admin.node("list").stderr
     resume(*NODES)
 
     bed.admin(["scontrol", "update", "NodeName=gpu2", "State=DRAIN", f"Reason={NHC}"])

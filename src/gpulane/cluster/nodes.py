@@ -43,6 +43,13 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     drains: tuple[Drain, ...]
 
 
+class _Listing(Struct, frozen=True):
+    """The UUIDs that are known of a host."""
+
+    uuids: list[str]
+    failure: str | None  # why the host itself told of none
+
+
 def control_of(setup: Setup) -> NodeControl:
     """The means to drain the set-up's nodes. Raises Refused if its scheduler has none."""
     if not setup.node_control:
@@ -71,8 +78,11 @@ class Nodes:
 
     def statuses(self) -> list[NodeStatus]:
         states = self._control.states(self._hosts)
-        uuids = on_each(self._hosts, lambda host: self._uuids(host, states[host]))
-        return [_status(host, states[host].drains, uuids[host]) for host in self._hosts]
+        listings = on_each(self._hosts, lambda host: self._listing(host, states[host]))
+        for host, listing in listings.items():
+            if listing.failure and not _is_down(states[host]):
+                self._say(f"{host}: its cards can't be listed: {listing.failure}")
+        return [_status(host, states[host].drains, listings[host].uuids) for host in self._hosts]
 
     def drain(self, reason: str, gpu: str | None = None) -> None:
         """Drain each host, or that card of it. Raises BadInput or StepFailed."""
@@ -150,32 +160,46 @@ class Nodes:
             error.where = error.where or host
             raise error
 
-    def _uuids(self, host: str, state: NodeState) -> list[str]:
+    def _listing(self, host: str, state: NodeState) -> _Listing:
         """The host's cards and slices, as far as anyone can tell, and then those that are lost."""
-        uuids = list(state.uuids or ())
-        if state.uuids is None and not any(drain.is_down for drain in state.drains):
+        uuids, failure = list(state.uuids or ()), None
+        if state.uuids is None and _is_down(state):
+            failure = "it is down"
+        elif state.uuids is None:
             try:
-                listing = self._control.run_on(host, "timeout 10 nvidia-smi -L", _LISTING_S).text
-                uuids = proof.listed_uuids(listing)
+                reply = self._control.run_on(host, "timeout 10 nvidia-smi -L", _LISTING_S)
+                uuids = proof.listed_uuids(reply.text)
+                if reply.code and not uuids:
+                    failure = f"nvidia-smi -L fails: {reply.complaint}"
             except Unreachable as error:
-                self._say(f"{host}: its cards can't be listed: {error.message}")
+                failure = error.message
         blamed = (drain.gpu for drain in state.drains if drain.gpu)
-        return uuids + [gpu for gpu in dict.fromkeys(blamed) if not is_among(gpu, uuids)]
+        lost = [gpu for gpu in dict.fromkeys(blamed) if not is_among(gpu, uuids)]
+        return _Listing(uuids + lost, failure)
 
     def _named(self, host: str, state: NodeState, name: str) -> str:
         """The UUID of the one card that an index or the start of a UUID names. Raises BadInput."""
-        uuids = self._uuids(host, state)
-        cards = [uuid for uuid in uuids if uuid.startswith("GPU-")]
+        listing = self._listing(host, state)
+        uuids = listing.uuids
+        # With no listing, an index would count the blamed cards alone.
+        cards = [] if listing.failure else [uuid for uuid in uuids if uuid.startswith("GPU-")]
         if re.fullmatch(r"[0-9]{1,3}", name):
             found = cards[int(name) : int(name) + 1]
         else:
             # The scheduler may know only the start of a lost card's UUID.
             found = [uuid for uuid in uuids if name and is_among(name.lower(), [uuid.lower()])]
+        if not found and listing.failure:
+            message = f"the cards of {host} can't be listed: {listing.failure}"
+            raise BadInput(message, where="--gpu", fix="Leave out --gpu.")
         if len(found) != 1:
             fix = f"It has {', '.join(uuids)}." if uuids else "Leave out --gpu."
             amount = "several cards" if found else "no card"
             raise BadInput(f"'{name}' names {amount} of {host}", where="--gpu", fix=fix)
         return found[0]
+
+
+def _is_down(state: NodeState) -> bool:
+    return any(drain.is_down for drain in state.drains)
 
 
 def _one_line(reason: str) -> str:

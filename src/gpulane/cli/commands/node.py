@@ -57,7 +57,7 @@ def run(arguments: argparse.Namespace) -> int:
             on_progress=say,
         )
     else:
-        nodes = list_nodes(file, hosts)
+        nodes = list_nodes(file, hosts, on_progress=say)
     if arguments.json:
         print_json(nodes)
     else:

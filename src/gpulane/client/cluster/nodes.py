@@ -13,10 +13,18 @@ from gpulane.config.text import read_text
 from gpulane.errors import BadInput
 
 
-def list_nodes(file: FilePath, hosts: Sequence[str] = ()) -> list[NodeStatus]:
-    """The state of the file's GPU nodes, or of those in `hosts`, which are names or ranges."""
+def list_nodes(
+    file: FilePath,
+    hosts: Sequence[str] = (),
+    *,
+    on_progress: Callable[[str], None] = lambda _: None,
+) -> list[NodeStatus]:
+    """The state of the file's GPU nodes, or of those in `hosts`, which are names or ranges.
+
+    `on_progress` hears why a node's cards can't be listed.
+    """
     with only_reading():
-        return Nodes(open_setup(read_text(file), hosts)).statuses()
+        return Nodes(open_setup(read_text(file), hosts), on_progress).statuses()
 
 
 def drain_nodes(
