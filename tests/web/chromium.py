@@ -49,7 +49,10 @@ def chromium_page(bed, folder):
 
 
 def click(page, role, name):
+    """Click, and wait for the answer to a form that this submits."""
     page.get_by_role(role, name=name, exact=True).first.click()
+    if role == "button":
+        expect(page.locator("form[aria-busy]")).to_have_count(0)
 
 
 def fill(page, **fields):

@@ -187,14 +187,16 @@ def test_a_restart_of_the_console_loses_nothing_and_leaks_nothing(user, page):
     posts = []
     page.on("request", lambda request: request.method == "POST" and posts.append(request.url))
     fill(page, Command="echo after")
-    click(page, "button", "Submit job")
+    before_it_has_noticed = "button => { offline.hidden = true; button.click() }"
+    page.get_by_role("button", name="Submit job").evaluate(before_it_has_noticed)
+    expect(page.locator("#offline")).to_be_visible()
     page.wait_for_function("() => localStorage.length")
     expect(field(page, "Command")).to_have_value("echo after")
     assert not posts, "whoever has the port now is sent no text"
     in_browser = page.evaluate("JSON.stringify([localStorage, sessionStorage, document.cookie])")
     assert "hunter2" not in in_browser and "after" not in in_browser
 
-    # As without the script, or before that has noticed.
+    # As without the script.
     with page.expect_navigation() as answer:
         page.evaluate("document.forms[0].submit()")
     assert answer.value.status == 403

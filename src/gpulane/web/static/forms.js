@@ -6,18 +6,23 @@ import { morph, parse } from "./morph.js";
 const PAUSE_IN_TYPING_MS = 500;
 
 export function guardSubmissions() {
-  document.addEventListener("submit", (event) => {
+  let isChecked = false; // the console has answered just now
+  document.addEventListener("submit", async (event) => {
     const form = event.target;
-    if (form.method !== "post") return;
-    if (!offline.hidden) {
-      // What was typed stays in view, and goes to no stranger on the console's port.
-      event.preventDefault();
-      isThere().then((is) => (is ? form.requestSubmit(event.submitter) : offline.scrollIntoView()));
-      return;
-    }
+    if (form.method !== "post" || isChecked) return;
+    event.preventDefault();
     const { confirm: question } = form.dataset;
-    if (form.ariaBusy || (question && !confirm(question))) event.preventDefault();
-    else form.ariaBusy = "true"; // a second click must not submit a second job
+    if (form.ariaBusy || (question && !confirm(question))) return;
+    form.ariaBusy = "true"; // a second click must not submit a second job
+    if (await isThere()) {
+      isChecked = true;
+      form.requestSubmit(form.contains(event.submitter) ? event.submitter : null);
+      isChecked = false;
+    } else {
+      // What was typed stays in view, and goes to no stranger on the console's port.
+      form.ariaBusy = null;
+      offline.scrollIntoView();
+    }
   });
   addEventListener("pageshow", () => {
     for (const form of document.forms) form.ariaBusy = null;
