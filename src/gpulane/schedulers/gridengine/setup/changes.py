@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from shlex import join, quote
 from typing import Any, ClassVar
 
-from gpulane.cluster.changes import Action, Change, Phase, Setting, Stage
+from gpulane.cluster.changes import Change, Phase, Setting, Stage
 from gpulane.cluster.hosts import compress, short_name
 from gpulane.cluster.install import live as install
 from gpulane.cluster.machine import HostFile
 from gpulane.cluster.model import Cluster, Group
-from gpulane.cluster.node_control import LIFTABLE
 from gpulane.cluster.setup import Outage, Setup, on_each
 from gpulane.cluster.survey import SiteSurvey
 from gpulane.config.kinds import Key, section
@@ -24,7 +21,6 @@ from gpulane.job.units import counted
 from gpulane.schedulers.gridengine.setup import (
     draining,
     objects,
-    projects,
     rendered,
     starter,
     survey,
@@ -45,11 +41,12 @@ from gpulane.schedulers.gridengine.setup.consequences import (
 from gpulane.schedulers.gridengine.setup.control import GridEngineControl
 from gpulane.schedulers.gridengine.setup.edits import CellEditor
 from gpulane.schedulers.gridengine.setup.health import install as health
-from gpulane.schedulers.gridengine.setup.health import job_hooks, node
+from gpulane.schedulers.gridengine.setup.health import job_hooks
 from gpulane.schedulers.gridengine.setup.health.settings import SENSOR, LoadSensors
 from gpulane.schedulers.gridengine.setup.offers import GpuOffer, counters, offers_of
 from gpulane.schedulers.gridengine.setup.policy import restrictions
 from gpulane.schedulers.gridengine.setup.qconf import ONE_LINE, QconfObject, by_references, staged
+from gpulane.schedulers.gridengine.setup.rollout_drains import RolloutDrains
 from gpulane.schedulers.gridengine.setup.section import (
     NO_RESOURCE,
     GridEngineGroupKeys,
@@ -142,7 +139,7 @@ class GridEngineSetup(Setup):
         self._require_devices(old, new, after)
         changes = self._object_changes(after, old, new)
         drains = self._compare(after, is_revert=False) if changes else []
-        disabled = self._born_disabled(after, old) if changes else []
+        disabled = self._drains.born_disabled(after, old) if changes else []
         changes += self._health.sensor_changes()
         # A count that 'mig' changes needs the drain even if someone has cut the cards already.
         recut = [
@@ -153,7 +150,7 @@ class GridEngineSetup(Setup):
         ]
         if not recut:
             stages = staged([*(one for own in files.values() for one in own), *changes], drains)
-            return self._keeping_disabled(stages, disabled)
+            return self._drains.keeping_disabled(stages, disabled)
         if drains or disabled or staged(changes)[1:]:
             raise self.nodes[recut[0]].refusal(
                 "a new layout can't roll out together with the file's other edits",
@@ -166,7 +163,7 @@ class GridEngineSetup(Setup):
             if own or host in recut
         }
         rolling = in_turns(turns, staged(changes)[0].changes, partial(self._recut_part, recut))
-        return [rolling, *self._keeping_disabled([], [])]
+        return [rolling, *self._drains.keeping_disabled([], [])]
 
     def setting(self, host: str, kind: str, name: str) -> Setting:
         if kind == QconfObject.kind:
@@ -197,165 +194,23 @@ class GridEngineSetup(Setup):
     # Draining.
 
     def out_of_service(self) -> dict[str, Outage]:
-        states, content = self._states(), self.journal(self.controller).content
-        outages, lasting = {}, self._lasting_drains(list(self.nodes))
-        for host in self.nodes:
-            own, ours = states.get(short_name(host), []), content.drained.get(host, [])
-            if self._is_down(host, own):
-                outages[host] = Outage("its execd doesn't answer", is_down=True)
-            elif own and all("d" in one.letters and one.name not in ours for one in own):
-                outages[host] = Outage("its queues are disabled")
-            elif host in lasting:
-                outages[host] = Outage(lasting[host])
-        return outages
+        return self._drains.out_of_service()
 
     def drain_warnings(self, hosts: Iterable[str]) -> Iterable[str]:
-        for host in hosts:
-            fields = self._cell.objects.get(f"host {short_name(host)}", {})
-            if objects.words(fields.get("projects", "")):
-                yield projects.left_open_warning(host, self._cell.hostname(short_name(host)))
+        return self._drains.warnings(hosts)
 
     def open_intakes(self, host: str) -> list[str]:
-        return (
-            [draining.quota_name(host)] if f"host {short_name(host)}" in self._cell.objects else []
-        )
+        is_known = f"host {short_name(host)}" in self._cell.objects
+        return [draining.quota_name(host)] if is_known else []
 
     def close(self, host: str, intakes: list[str]) -> None:
-        name, spelt = draining.quota_name(host), self._cell.hostname(short_name(host))
-        self._object(f"quota {name}").write(draining.quota(name, spelt))
-        self._run(draining.outdating_script(spelt))
-        self._has_project[host] = None
-        self._tell_check(host, f"mkdir -p -m 755 {node.RUN}; touch {node.IN_ROLLOUT}")
+        self._drains.close(host)
 
     def reopen(self, host: str, intakes: list[str]) -> str | None:
-        self._tell_check(host, f"rm -f {node.IN_ROLLOUT}")
-        self._set_project(host, is_wanted=False)
-        del self._has_project[host]
-        self._object(f"quota {draining.quota_name(host)}").write(None)
-        own = self._states().get(short_name(host), [])
-        disabled = [one.name for one in own if "d" in one.letters]
-        # gpulane 0.1.0 drained by disabling queue instances, and its journals name those.
-        if ours := [name for name in disabled if name in intakes]:
-            self._run(join(["qmod", "-e", *ours]))
-        if own and len(disabled) == len(own) and not ours:
-            return "its queues are disabled"
-        return self._lasting_drains([host]).get(host)
+        return self._drains.reopen(host, intakes)
 
     def busy(self, hosts: Sequence[str]) -> dict[str, str]:
-        states, found = self._states(), {}
-        if self._bar_reservations(hosts, states):
-            states = self._states()  # one may have started a job just before
-        for host in hosts:
-            own = states.get(short_name(host), [])
-            if self._is_down(host, own):
-                self.skipped[host] = "it is down: its execd doesn't answer"
-            if jobs := dict.fromkeys(job for one in own for job in one.jobs):
-                found[host] = f"jobs {', '.join(jobs)} are running"
-            elif any(one.is_reserved for one in own):
-                found[host] = "an advance reservation holds it"
-        return found
-
-    def _bar_reservations(
-        self, hosts: Sequence[str], states: Mapping[str, list[draining.InstanceState]]
-    ) -> bool:
-        """Close those hosts that we have drained to advance reservations. True if any has changed.
-
-        One that has begun keeps its host, which it makes busy, unless work on that has begun too.
-        """
-        changed, unproved = False, self.journal(self.controller).content.unproved
-        for host in self._has_project.keys() & hosts:
-            is_reserved = any(one.is_reserved for one in states.get(short_name(host), []))
-            is_wanted = not is_reserved or host in unproved
-            if is_wanted != self._has_project[host]:
-                self._set_project(host, is_wanted=is_wanted)
-                changed = True
-        return changed
-
-    def _set_project(self, host: str, *, is_wanted: bool) -> None:
-        script = projects.closing_script if is_wanted else projects.opening_script
-        self._run(script(draining.quota_name(host), self._cell.hostname(short_name(host))))
-        self._has_project[host] = is_wanted
-
-    @cached_property
-    def _has_project(self) -> dict[str, bool | None]:
-        """For each host that this run has drained, whether it requires the drain's project."""
-        return {}
-
-    def _tell_check(self, host: str, script: str) -> None:
-        """Run this on a host that has the health check. One that is down loses /run anyway."""
-        if short_name(host) in self._health.checked:
-            with suppress(Unreachable):
-                self.machine(host).run(script)
-
-    def _lasting_drains(self, hosts: Sequence[str]) -> dict[str, str]:
-        """The reasons of the hosts that `node drain` or the health check has drained."""
-        return {
-            host: "; ".join(reasons)
-            for host, state in GridEngineControl(self).states(hosts).items()
-            if (reasons := [drain.reason for drain in state.drains if drain.by in LIFTABLE])
-        }
-
-    def _born_disabled(self, after: SgeCell, offers: Mapping[str, GpuOffer]) -> list[str]:
-        """The new queue instances that would reopen a host, or GPUs, that an admin has disabled."""
-        states, ours = self._states(), self.journal(self.controller).content.drained
-        names = []
-        for name in self.nodes:
-            host, earlier = short_name(name), self._cell.queues_on(short_name(name))
-            disabled = {
-                one.name.partition("@")[0]
-                for one in states.get(host, [])
-                if "d" in one.letters and one.name not in ours.get(name, [])
-            }
-            if disabled and disabled >= set((host in offers and offers[host].queues) or earlier):
-                new = (queue for queue in after.queues_on(host) if queue not in earlier)
-                names += [f"{queue}@{after.hostname(host)}" for queue in new]
-        return names
-
-    def _keeping_disabled(self, stages: list[Stage], instances: list[str]) -> list[Phase]:
-        """The stages, and what disables these new instances and any that an earlier run owes.
-
-        An instance is enabled when it is made, so a quota set keeps jobs out until then.
-        """
-
-        def hold(instance: str) -> None:
-            queue, _, host = instance.partition("@")
-            name = draining.quota_name(host, queue)
-            self._object(f"quota {name}").write(draining.quota(name, host))
-
-        def disable(instance: str) -> None:
-            queue, _, host = instance.partition("@")
-            self._run(
-                f"! qselect -q {quote(instance)} >/dev/null 2>&1 || qmod -d {quote(instance)}"
-            )
-            self._object(f"quota {draining.quota_name(host, queue)}").write(None)
-
-        def actions(verb: str, run: Callable[[str], None], names: Iterable[str]) -> list[Action]:
-            remarks = ("its host's queues are disabled, and it stays so",)
-            return [
-                Action(
-                    host=self.controller,
-                    name=f"{verb} {name}",
-                    run=partial(run, name),
-                    remarks=remarks if verb == "disable" else (),
-                    is_journalled=verb == "disable",
-                )
-                for name in dict.fromkeys(names)
-            ]
-
-        content = self.journal(self.controller).content
-        owed = [
-            name.split()[1] for name in content.due + content.pending if name.startswith("disable ")
-        ]
-        disabling = actions("disable", disable, [*instances, *owed])
-        holding = Stage(actions=actions("keep jobs out of", hold, instances), obliges=disabling)
-        return [holding, *stages, Stage(actions=disabling)]
-
-    def _is_down(self, host: str, states: Sequence[draining.InstanceState]) -> bool:
-        is_our_doing = host in self.journal(self.controller).content.unproved
-        return any("u" in one.letters for one in states) and not is_our_doing
-
-    def _states(self) -> dict[str, list[draining.InstanceState]]:
-        return draining.parse_states(self._run(draining.READ_STATES))
+        return self._drains.busy(hosts)
 
     # Reverting.
 
@@ -387,7 +242,7 @@ class GridEngineSetup(Setup):
         is_only_recut = not drains  # then the starter, which also serves whole cards, goes last
         drains += sorted(self.recut - set(drains)) if shared else []
         if not drains or not _can_roll(shared):
-            return self._keeping_disabled(staged([*shared, *files], drains), [])
+            return self._drains.keeping_disabled(staged([*shared, *files], drains), [])
         # A starter goes only once no queue names it, as the hosts may share its folder.
         kept = [change for change in files if change.after is not None and not is_only_recut]
         own = {host: [change for change in kept if change.setting.host == host] for host in drains}
@@ -401,13 +256,13 @@ class GridEngineSetup(Setup):
         turns = {host: Stage(changes=own[host], drains=[host]) for host in drains}
         rolling = in_turns(turns, shared, part)
         rest = Stage(changes=[one for one in files if one not in own.get(one.setting.host, ())])
-        return [*self._keeping_disabled([], []), rolling, rest]
+        return [*self._drains.keeping_disabled([], []), rolling, rest]
 
     def _warn_of_leftovers(self, changes: Sequence[Change], drains: Sequence[str]) -> None:
         """Say what outlasts the health check."""
         gone = {change.setting.name for change in changes if SENSOR not in (change.after or "")}
         hosts = [host for host in self.nodes if f"{SENSORS} {host}" in gone]
-        if drained := list(self._lasting_drains(hosts) if hosts else ()):
+        if drained := list(self._drains.lasting(hosts) if hosts else ()):
             self.warnings.append(f"{compress(drained)} stays drained until 'gpulane node return'")
         if job_hooks.JOB_HOOK in gone and self.busy([h for h in self.gpu_nodes if h not in drains]):
             self.warnings.append(
@@ -596,6 +451,10 @@ class GridEngineSetup(Setup):
     @cached_property
     def _health(self) -> health.HealthInstaller:
         return health.HealthInstaller(self, self._cell)
+
+    @cached_property
+    def _drains(self) -> RolloutDrains:
+        return RolloutDrains(self, self._cell, self._health.checked)
 
     @property
     def _settings(self) -> GridEngineSection:

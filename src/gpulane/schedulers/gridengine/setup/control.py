@@ -14,6 +14,7 @@ from gpulane.cluster.hosts import short_name
 from gpulane.cluster.node_control import NodeControl, NodeState
 from gpulane.gpu.drain import Drain, Drainer
 from gpulane.schedulers.gridengine import marks
+from gpulane.schedulers.gridengine.cluster import queue_of
 from gpulane.schedulers.gridengine.drains import QUOTAS, parse_quotas
 from gpulane.schedulers.gridengine.setup import draining, objects, projects
 from gpulane.schedulers.gridengine.setup.cell import READ_CELL, READ_CONFIGURATIONS, SgeCell
@@ -47,8 +48,8 @@ class GridEngineControl(NodeControl):
 
     def require_rights(self, host: str) -> None:
         """Only a manager on an admin host may write a quota set."""
-        user, managers = self._run("id -un").strip(), self._run("qconf -sm").split()
-        here, admin_hosts = self._run("uname -n").strip(), self._run("qconf -sh").split()
+        user, managers = self.run("id -un").strip(), self.run("qconf -sm").split()
+        here, admin_hosts = self.run("uname -n").strip(), self.run("qconf -sh").split()
         if user not in managers or short_name(here) not in map(short_name, admin_hosts):
             raise StepFailed(
                 f"a drain needs a Grid Engine manager on an admin host, which {user}@{here} is not",
@@ -58,30 +59,38 @@ class GridEngineControl(NodeControl):
     def drain(self, host: str, drain: Drain) -> None:
         name, spelt = _quota_name(host, drain), self._hostname(host)
         text = marks.spelt(drain.by, drain.gpu, drain.reason)
-        self._quota(name).write(draining.quota(name, spelt, text))
-        if projects.LEFT_OPEN in self._run(projects.closing_script(name, spelt)):
+        self.quota(name).write(draining.quota(name, spelt, text))
+        if projects.LEFT_OPEN in self.run(projects.closing_script(name, spelt)):
             self.setup.warnings.append(projects.left_open_warning(host, spelt))
-        self._run(draining.outdating_script(spelt))
+        self.run(draining.outdating_script(spelt))
 
     def lift(self, host: str, drains: Sequence[Drain]) -> None:
         for name, drain in _left_projects(host, *self._ask(projects.NAMES, QUOTAS)).items():
             if drain in drains:
-                self._run(projects.opening_script(name, self._hostname(host)))
+                self.run(projects.opening_script(name, self._hostname(host)))
         for drain in drains:
-            quota = self._quota(name := _quota_name(host, drain))
+            quota = self.quota(name := _quota_name(host, drain))
             if f'"{marks.spelt(drain.by, drain.gpu, drain.reason)}"' in (quota.read() or ""):
-                self._run(projects.opening_script(name, self._hostname(host)))
+                self.run(projects.opening_script(name, self._hostname(host)))
                 quota.write(None)
         if lifted := [drain for drain in self._reported(host) if drain in drains]:
             self._forget(host, lifted)
 
+    def quota(self, name: str) -> QconfObject:
+        """The quota set of this name, which need not exist."""
+        return QconfObject(self.setup.machine(self.setup.controller), f"quota {name}")
+
+    def run(self, text: str) -> str:
+        """The output of a script on the controller. Raises StepFailed if it fails."""
+        return self.setup.machine(self.setup.controller).run(f"{ONE_LINE}\n{text}")
+
     def _required_projects(self, host: str) -> list[str]:
-        shown = self._run(f"qconf -se {quote(self._hostname(host))}")
+        shown = self.run(f"qconf -se {quote(self._hostname(host))}")
         return objects.words(objects.parse(shown).get("projects", ""))
 
     def _reported(self, host: str) -> list[Drain]:
         """The drains that a host's load sensor holds."""
-        own = draining.parse_states(self._run(draining.READ_STATES)).get(short_name(host))
+        own = draining.parse_states(self.run(draining.READ_STATES)).get(short_name(host))
         found = marks.parse(own[0].reported if own else "")
         return [Drain(by="health", gpu=gpu, reason=reason) for _, gpu, reason in found]
 
@@ -89,7 +98,7 @@ class GridEngineControl(NodeControl):
         """Take these from the host's load sensor, and wait until the qmaster has heard."""
         texts = [marks.spelt(drain.by, drain.gpu, drain.reason) for drain in lifted]
         self.setup.machine(host).run(join([script.PATH, "lift", *texts]))
-        patience_s = draining.reports_patience_s(self._run(READ_CONFIGURATIONS))
+        patience_s = draining.reports_patience_s(self.run(READ_CONFIGURATIONS))
         for _ in draining.REPORTS.tries(patience_s):
             if not set(lifted) & set(self._reported(host)):
                 return
@@ -101,7 +110,7 @@ class GridEngineControl(NodeControl):
 
     def _others(self, host: str, own: Sequence[draining.InstanceState]) -> list[Drain]:
         """What the states of a host's queues say of it."""
-        disabled = [one.name.partition("@")[0] for one in own if "d" in one.letters.lower()]
+        disabled = [queue_of(one.name) for one in own if "d" in one.letters.lower()]
         if not own:
             return [Drain(by="other", reason="it is in no queue")]
         if any("u" in one.letters for one in own):
@@ -115,25 +124,19 @@ class GridEngineControl(NodeControl):
     @cached_property
     def _gpu_queues(self) -> dict[str, set[str]]:
         resource = self.setup.cluster.section(GridEngineSection).resource
-        offers = offers_of(SgeCell.parse(self._run(READ_CELL)), resource)
+        offers = offers_of(SgeCell.parse(self.run(READ_CELL)), resource)
         return {host: set(offer.queues) for host, offer in offers.items()}
 
     def _hostname(self, host: str) -> str:
         """The host as Grid Engine spells it. Raises StepFailed if it has no such host."""
-        names = self._run("qconf -sel").split()
+        names = self.run("qconf -sel").split()
         if spelt := next((name for name in names if short_name(name) == short_name(host)), None):
             return spelt
         raise StepFailed("it is not an execution host of this Grid Engine", where=host)
 
-    def _quota(self, name: str) -> QconfObject:
-        return QconfObject(self.setup.machine(self.setup.controller), f"quota {name}")
-
     def _ask(self, *queries: str) -> list[str]:
         """The output of each of these queries, which run in one script."""
-        return self._run(f"\necho '{_BOUNDARY}'\n".join(queries)).split(f"{_BOUNDARY}\n")
-
-    def _run(self, text: str) -> str:
-        return self.setup.machine(self.setup.controller).run(f"{ONE_LINE}\n{text}")
+        return self.run(f"\necho '{_BOUNDARY}'\n".join(queries)).split(f"{_BOUNDARY}\n")
 
 
 def _left_projects(host: str, names: str, sets: str) -> dict[str, Drain]:
