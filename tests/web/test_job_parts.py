@@ -19,6 +19,7 @@ from gpulane.web.mentions import JobLinks
 from gpulane.web.pages.gpus import job_behind
 from gpulane.web.plot import MOST_POINTS, plot_of
 from gpulane.web.previews import TEXT_BYTES, FilePreview, preview_of, start_of
+from gpulane.web.results_table import ResultsTable
 from gpulane.web.timeline import card_label
 
 X, Y = ResultColumn("x", "params", "x"), ResultColumn("y", "metrics", "y")
@@ -50,13 +51,24 @@ def test_slices_that_are_named_by_their_card_are_told_apart():
     assert len({card_label(f"MIG-GPU-5f0c2d1e-aaaa-bbbb/{n}/0", {}) for n in range(3)}) == 3
 
 
-def plotted(xs, ys):
+def result(task, params, metrics):
     fields = {"state": "succeeded", "file": None, "problems": (), "note": None}
-    rows = [
-        TaskResult(task=task, params={"x": str(x)}, metrics={"y": y}, **fields)
-        for task, (x, y) in enumerate(zip(xs, ys, strict=True))
-    ]
-    return plot_of(rows, Y, X)
+    return TaskResult(task=task, params=params, metrics=metrics, **fields)
+
+
+def plotted(xs, ys):
+    pairs = enumerate(zip(xs, ys, strict=True))
+    return plot_of([result(task, {"x": str(x)}, {"y": y}) for task, (x, y) in pairs], Y, X)
+
+
+@pytest.mark.parametrize(
+    ("second", "usual"),
+    [({"acc": 0.9}, "acc"), ({"acc": math.nan, "loss": 3}, "loss"), ({"epoch": 9}, "acc")],
+)
+def test_the_first_plot_is_of_an_accuracy_or_a_loss_that_varies(second, usual):
+    first = {"epoch": 1, "loss": 2, "acc": 0.5}
+    rows = [result(0, {}, first), result(1, {}, first | second)]
+    assert ResultsTable(rows).usual_metric.name == usual
 
 
 CELLS = st.floats() | st.integers() | st.none() | st.sampled_from(["adam", "93.5%", True, 10**400])

@@ -6,7 +6,7 @@ A page is fetched every two seconds, so all that takes a pass over the rows is w
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from gpulane.client.labels import told_apart
 from gpulane.client.results.metrics import number_in
@@ -46,11 +46,15 @@ class ResultsTable:
         self.labels = lru_cache(None)(self._labels)
         self.is_numeric = lru_cache(None)(self._is_numeric)
 
-    @property
+    @cached_property
     def usual_metric(self) -> ResultColumn | None:
-        """The one to plot until the user chooses: an accuracy or a loss rather than an epoch."""
-        likely = (m for word in _USUAL_METRICS for m in self.plottable if word in m.name.lower())
-        return next(likely, self.plottable[0] if self.plottable else None)
+        """The one to plot until the user chooses: an accuracy or a loss rather than an epoch.
+
+        One that is the same for all tasks comes last.
+        """
+        likely = [m for word in _USUAL_METRICS for m in self.plottable if word in m.name.lower()]
+        choices = likely or self.plottable
+        return next(filter(self._varies, choices), choices[0] if choices else None)
 
     def shown(self, *wanted: ResultColumn | None) -> list[ResultColumn]:
         """The values and the first metrics, after any of the `wanted` that are not among those."""
@@ -69,6 +73,9 @@ class ResultsTable:
     def _labels(self, column: ResultColumn) -> dict[str, str]:
         """The label of each cell's text."""
         return told_apart(cell_text(column.cell(row)) for row in self.rows)
+
+    def _varies(self, metric: ResultColumn) -> bool:
+        return len({finite(metric.cell(row)) for row in self.rows} - {None}) > 1
 
     def _is_numeric(self, column: ResultColumn) -> bool:
         cells = (column.cell(row) for row in self.rows)
