@@ -1,5 +1,6 @@
 """Grid Engine from Debian. It has no RSMAP, so a starter method tells jobs their GPUs."""
 
+import subprocess
 from pathlib import Path
 from types import MappingProxyType
 
@@ -59,6 +60,7 @@ class GridEngine(BatchPool):
         """Without `assign_gpus`, it is a site that only counts GPUs, and does so per slot."""
         super().__init__(bed)
         self._assign_gpus = assign_gpus or bed.fault == "shared-gpu"
+        self._execds: dict[str, subprocess.Popen[str]] = {}
 
     def install_scheduler(self) -> None:
         apt("gridengine-master", "gridengine-exec", "gridengine-client")
@@ -85,8 +87,32 @@ class GridEngine(BatchPool):
         if not bed.bare:
             (self._configure_gpus if self._assign_gpus else self._only_count_gpus)()
         for host in CARDS:
-            bed.daemon(f"execd-{host}", ["sge_execd"], FOREGROUND, host)
-        bed.wait_for("the queues", lambda: "@" not in bed.admin(["qstat", "-f", "-qs", "u"]))
+            self.start_execd(host)
+        self.await_queues()
+
+    def await_queues(self) -> None:
+        """Wait until the qmaster has heard from every host that has a queue."""
+        self.bed.wait_for("the queues", lambda: "@" not in self._unknown_queues())
+
+    def _unknown_queues(self) -> str:
+        return self.bed.admin(["qstat", "-f", "-qs", "u"])
+
+    def start_execd(self, host: str) -> None:
+        self._execds[host] = self.bed.daemon(f"execd-{host}", ["sge_execd"], FOREGROUND, host)
+
+    def stop_execd(self, host: str) -> None:
+        """Return once the execd has ended and the qmaster takes its host for down."""
+        stop = ["qconf", "-ke", host]
+        self.bed.admin(stop)
+        self._execds[host].wait(60)
+
+        def is_down() -> bool:
+            # The command marks the host as down at once, and a last load report undoes that.
+            if not (is_marked := f"@{host} " in self._unknown_queues()):
+                self.bed.run(stop, root=True)
+            return is_marked
+
+        self.bed.wait_for(f"{host} to be down", is_down)
 
     def _create_cell(self) -> None:
         bed = self.bed

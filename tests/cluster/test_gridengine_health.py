@@ -11,7 +11,6 @@ from gpulane.schedulers.gridengine.setup.cell import READ_CELL, SgeCell
 from gpulane.schedulers.gridengine.setup.health.node import RUN
 from testbed.batch import CARDS
 from testbed.hosts import describe_gpus
-from testbed.pools.gridengine import FOREGROUND
 from tests.cluster.test_gridengine_sites import STATE, GridAdmin
 from tests.harness import until
 
@@ -228,9 +227,9 @@ def test_a_broken_card_goes_out_of_service_and_comes_back_after_the_repair(admin
 
     # The drain outlasts the repair and a restart of the execd.
     admin.fault("gpu2", None)
-    admin.root("qconf -ke gpu2")
+    admin.bed.pool.stop_execd("gpu2")
     until(lambda: "doesn't answer" in admin.drained()["gpu2"], "gpu2 to be down")
-    admin.bed.daemon("execd-gpu2-again", ["sge_execd"], FOREGROUND, "gpu2")
+    admin.bed.pool.start_execd("gpu2")
     admin.await_checks("gpu2", 2)
     until(lambda: admin.drained() == {"gpu2": reason}, "gpu2 to be up")
     assert "[" not in admin.sh("cat later")  # its first load report may lack the sensor's values

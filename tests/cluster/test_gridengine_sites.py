@@ -8,7 +8,7 @@ from tempfile import mkdtemp
 import pytest
 
 import testbed
-from testbed.pools.gridengine import FOREGROUND, PROGRAMS, STARTER
+from testbed.pools.gridengine import PROGRAMS, STARTER
 from tests.harness import User, until
 from tests.release import released
 
@@ -265,8 +265,8 @@ def test_hosts_with_queues_of_their_own_can_share_the_starters_folder(admin):
 def test_a_host_that_is_down_is_skipped_and_later_becomes_like_its_twin(admin):
     admin.root("""
         complexes 'cudaonly co BOOL == FORCED NO 0 0'; group @cuda gpu1
-        queue cuda.q 'hostlist @cuda' 'slots 2' 'complex_values cudaonly=true'; qconf -ke gpu2""")
-    until(lambda: admin.sh("qselect -qs u"), "gpu2 to be down")
+        queue cuda.q 'hostlist @cuda' 'slots 2' 'complex_values cudaonly=true'""")
+    admin.bed.pool.stop_execd("gpu2")
     file = admin.file("gridengine: {assign: locks}\n")
     try:
         said = admin.cluster("apply", file, "--yes", code=None)
@@ -275,8 +275,8 @@ def test_a_host_that_is_down_is_skipped_and_later_becomes_like_its_twin(admin):
         admin.qsub("job", "-l cudaonly -q cuda.q")
         assert admin.cards("job") == "[0]\n"
     finally:
-        admin.bed.daemon("execd-gpu2-again", ["sge_execd"], FOREGROUND, "gpu2")
-        until(lambda: not admin.sh("qselect -qs u"), "gpu2 to be up")
+        admin.bed.pool.start_execd("gpu2")
+        admin.bed.pool.await_queues()
     too_many = admin.cluster("plan", admin.file(old="A100:2", new="A100:4"), code=2)
     assert "gpu2 is to offer 4 GPUs, but has 2" in too_many.stderr
     admin.cluster("apply", admin.file(), "--yes")
