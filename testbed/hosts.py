@@ -100,7 +100,9 @@ def add_gpus(bed: Bed, host: str, cards: Sequence[str], fault: str | None = None
 def describe_gpus(bed: Bed, host: str, cards: Sequence[str], fault: str | None = None) -> str:
     """Change what a host's driver reports. A fault that is not the driver's is left to the pool."""
     description = driver.describe(host, cards, fault if fault in DRIVER_FAULTS else None)
-    bed.write(DESCRIPTION, description, host=host)
+    # In one step, as a health check may read it at any moment.
+    draft = DESCRIPTION.with_name(".new")
+    bed.admin(f"cat >{draft}; mv {draft} {DESCRIPTION}", description, host)
     if fault == "no-uvm":
         bed.admin("rm -f /dev/nvidia-uvm*", host=host)
     if fault == "bad-diagnostic":
