@@ -78,6 +78,7 @@ def test_from_bare_to_verified_and_back(admin):
 
 
 def grid_engine_assigns_devices_to_plain_jobs(admin):
+    admin.bed.pool.clear()  # verify's jobs give up their slots a moment after their results
     queues = admin.sh("qstat -f | awk '/@/ { print $1, $3 }' | sort").split("\n")
     assert queues[:-1] == [
         f"{q}@gpu{n} 0/0/{s}" for q, s in (("all.q", 6), ("cuda.q", 8)) for n in (1, 2)

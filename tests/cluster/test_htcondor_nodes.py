@@ -140,12 +140,14 @@ def test_the_health_check_takes_out_a_broken_card_within_its_cap_and_harms_no_jo
     until(lambda: admin.slots("OwnRun", "gpu1") != own_run, "the site's own cron job")
     assert admin.drains() == {}
 
+    sound = len(admin.start_log("gpu1"))
     admin.set_fault("gpu1", "dead-gpu")
     since = len(admin.start_log("gpu1"))
     [(drain, reason)] = until(admin.drains, "the drain").items()
     assert drain == ("gpu1", "health", broken) and "CUDA_ERROR_LAUNCH_FAILED" in reason
-    log, offline, _ = admin.start_log("gpu1")[since:].partition("is now marked offline")
-    assert offline and log.count("job GPULANE_HEALTH started") <= 2
+    log = admin.start_log("gpu1")
+    offline = log.index("is now marked offline", sound)
+    assert log[since:offline].count("job GPULANE_HEALTH started") <= 2
     waiting = Gate(admin, "gpu1")
     admin.await_rejection(waiting)
     card = admin.json("gpus")["hosts"][0]["gpus"][1]

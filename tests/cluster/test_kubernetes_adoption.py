@@ -48,8 +48,8 @@ class Admin(User):
         labels = {k: v for k, v in node["metadata"]["labels"].items() if "beta." not in k}
         return labels, {f"{t['key']}:{t['effect']}" for t in taints}
 
-    def served(self, daemon=OURS):
-        """The nodes for which Kubernetes has made a DaemonSet's Pods, once it has caught up."""
+    def until_served(self, *nodes, daemon=OURS):
+        """Wait until Kubernetes wants a DaemonSet's Pods on just these nodes, and has made them."""
 
         def settled():
             found = self.get("ds,pods", "-n", "kube-system")["items"]
@@ -62,10 +62,12 @@ class Admin(User):
             ]
             status = own["status"]
             is_seen = status.get("observedGeneration") == own["metadata"]["generation"]
-            return is_seen and status["desiredNumberScheduled"] == len(pods) and [json.dumps(pods)]
+            served = {
+                name for name in ("gpu1", "n1", "n2", "n3") if f'"{name}"' in json.dumps(pods)
+            }
+            return is_seen and status["desiredNumberScheduled"] == len(pods) and served == {*nodes}
 
-        [text] = until(settled, f"the Pods of {daemon}")
-        return {name for name in ("gpu1", "n1", "n2", "n3") if f'"{name}"' in text}
+        until(settled, f"the Pods of {daemon} to be on {nodes}")
 
     def draft(self, name="k.yaml", on="kubernetes"):
         (self.folder / name).unlink(missing_ok=True)
@@ -241,7 +243,8 @@ def test_a_new_node_gets_its_twins_plugin_and_taint_and_never_two_plugins(admin)
 
     both = twins + '  b: {hosts: n3, gpus: "T4:2", device_plugin: true, taint: "b:NoSchedule"}\n'
     assert names(admin.apply(both)) == ["node n3", OURS]
-    assert (admin.served(), admin.served(theirs)) == ({"n3"}, {"n1", "n2"})
+    admin.until_served("n3")
+    admin.until_served("n1", "n2", daemon=theirs)
     assert admin.plan(both)["steps"] == []
     assert len(admin.json("cluster", "history", "k.yaml")["applies"]) == 2
 
@@ -314,7 +317,8 @@ def test_a_cluster_of_our_own_is_tried_edited_and_taken_back(blank):
     text = HEAD + 'nodes:\n  a: {hosts: n1, gpus: "T4:2"}\n  b: {hosts: n2, gpus: "T4:2"}\n'
     assert names(admin.apply(text, "--hosts", "n1")) == ["node n1", OURS]
     assert names(admin.apply(text)) == ["node n2"]
-    assert admin.served() == {"n1", "n2"} and admin.marks("n2")[1] == {f"{GPU}:NoSchedule"}
+    admin.until_served("n1", "n2")
+    assert admin.marks("n2")[1] == {f"{GPU}:NoSchedule"}
 
     other = text.replace('n2, gpus: "T4', 'n2, gpus: "L4')
     assert [one["needs_consent"] for one in admin.plan(other)["consequences"]] == [False]
@@ -331,9 +335,9 @@ def test_a_cluster_of_our_own_is_tried_edited_and_taken_back(blank):
     assert "+" in "".join(d for d in admin.plan(text)["steps"][0]["difference"] if "nvcr.io" in d)
     admin.revert("--last")
     admin.apply(text.replace("hosts: n2,", "hosts: n2, device_plugin: false,"))
-    assert admin.served() == {"n1"}
+    admin.until_served("n1")
     assert names(admin.revert("--hosts", "n2")) == ["node n2"]
-    assert admin.served() == {"n1"}
+    admin.until_served("n1")
     admin.revert()
     assert [admin.marks(name) for name in ("n1", "n2")] == start
     assert "gpulane" not in admin.kubectl("get", "cm,ds", "-n", "kube-system", "-oname")
@@ -363,8 +367,8 @@ def test_what_the_first_release_set_up_stays_and_reverts(admin):
 def test_a_drain_spares_daemons_and_an_admins_cordon_and_waits_for_the_gpus(admin):
     pool = admin.bed.pool
     admin.create(workload("DaemonSet", "agent", namespace="kube-system"), workload("Pod", "job"))
-    admin.kubectl("wait", "--for=condition=Ready", "pod/job")
-    assert admin.served("agent") == {"gpu1"}
+    admin.kubectl("wait", "--for=condition=Ready", "pod/job", f"--timeout={PATIENCE_S}s")
+    admin.until_served("gpu1", daemon="agent")
     agent = admin.kubectl("get", "pods", "-n", "kube-system", "-lapp=agent", "-oname")
     first = admin.get("-n", "kube-system", agent.strip())
     admin.write("k.yaml", PLAIN)
