@@ -1,5 +1,6 @@
 """The runner and the namespaces, shown on the lightest pool."""
 
+import glob
 import os
 import pty
 import signal
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 
 import testbed
-from testbed import hosts, install
+from testbed import cgroups, hosts, install
 
 pytestmark = pytest.mark.testbed
 
@@ -34,7 +35,7 @@ def runner(*arguments, **options):
 
 def members(namespace):
     found = []
-    for link in Path("/proc").glob("[0-9]*/ns/pid"):
+    for link in glob.glob("/proc/[0-9]*/ns/pid"):
         try:
             if os.readlink(link) == namespace:
                 found.append(link)
@@ -102,7 +103,9 @@ def test_a_killed_runner_leaves_nothing_behind(tmp_path):
     with subprocess.Popen(command, cwd=tmp_path, **options) as process:
         namespace = process.stdout.readline().strip()
         state = Path(process.stdout.readline().strip()).parent.parent
-        groups = list(Path("/sys/fs/cgroup").glob(f"**/gpulane-testbed-{state.name}"))
+        # Path.glob would fail if another pool's group went away during the search.
+        name = f"gpulane-testbed-{state.name}"
+        groups = [Path(top, name) for top, folders, _ in os.walk(cgroups.ROOT) if name in folders]
         assert members(namespace) and state.exists() and groups
         os.killpg(process.pid, signal.SIGKILL)
     deadline = time.monotonic() + 60
