@@ -49,10 +49,12 @@ def chromium_page(bed, folder):
 
 
 def click(page, role, name):
-    """Click, and wait for the answer to a form that this submits."""
+    """Click, and wait until any page that this leads to has its styles and its script."""
+    page.wait_for_load_state()  # or the script's change of address may pass for the navigation
     page.get_by_role(role, name=name, exact=True).first.click()
     if role == "button":
         expect(page.locator("form[aria-busy]")).to_have_count(0)
+    page.wait_for_load_state()
 
 
 def fill(page, **fields):

@@ -54,7 +54,6 @@ def test_a_job_is_submitted_by_keyboard_and_its_log_watched_to_the_end(user, pag
 def test_a_mistake_mended_before_the_script_has_loaded_gets_its_preview(user, page):
     page.goto(open_console(user)[0])
     click(page, "link", "New job")
-    page.wait_for_load_state()
     fill(page, Command="true", **{"Time limit": "90"})
     held = []
     page.route("**/console.js*", lambda route: held.append(route))
@@ -85,7 +84,6 @@ def test_the_list_updates_live_and_every_page_fits_a_phone(user, page):
         )
         click(page, "link", name)
         expect(page.get_by_role("heading", level=1)).to_have_text(name)
-        page.wait_for_load_state()
 
 
 @pytest.mark.pool("slurm")

@@ -68,7 +68,6 @@ def paste(page, typed):
 
 def reload_until(page, selector):
     """Without scripts, a page that is still asking the cluster stays so."""
-    page.wait_for_load_state()
     until(lambda: page.locator(selector).count() or not page.reload(), selector)
 
 

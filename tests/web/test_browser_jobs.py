@@ -49,7 +49,6 @@ def test_results_are_sorted_and_plotted_and_a_point_leads_to_its_task(user, page
     assert points[4]["x"] < points[2]["x"] < points[0]["x"] == points[1]["x"]
     assert sorted(range(6), key=lambda task: points[task]["y"]) == [4, 1, 5, 2, 3, 0]
 
-    page.wait_for_load_state()
     page.get_by_label("Against", exact=True).select_option("opt")
     expect(figure.locator("text.down")).to_have_text(["sgd", "adam"])
     expect(tasks.first).to_have_text("Task 4")  # it is still sorted
@@ -159,7 +158,6 @@ def test_a_job_that_is_named_is_a_link_and_any_case_or_spelling_finds_it(user, p
     expect(page.locator(".holder a")).to_have_text([f"job 1 ({name})"] * 2)
     click(page, "link", "Jobs")
     expect(page.locator("#job-2 .note a")).to_have_attribute("href", re.compile("/jobs/1$"))
-    page.wait_for_load_state()
     for typed, found in {"über": [name], "WAITS": ["waits"], "STRASSE": [name], "uber": []}.items():
         page.get_by_label("Name", exact=True).fill(typed)
         expect(page.locator(".named")).to_have_text([re.compile(each) for each in found])
@@ -200,6 +198,7 @@ def test_updates_keep_the_focus_and_a_selection(user, page):
     (task := results.locator("#results").get_by_role("link", name="Task 0")).focus()
     click(page, "link", "View b.txt")
     expect(text := page.locator("#file pre")).to_have_text("first")
+    page.evaluate("new Promise(requestAnimationFrame)")  # the jump to #file clears the focus
     link = page.get_by_role("link", name="View b.txt")
     text.evaluate("""pre => {
         const text = pre.firstChild.firstChild

@@ -107,6 +107,7 @@ def test_what_was_typed_is_kept_until_it_is_submitted(user, page):
     go(page, "Health")
     page.get_by_text("Options").last.click()
     fill(page, Hosts="gpu7")
+    until_kept(user, "gpu7")
     deployment_form = page.url.replace("/health", "/deployments/new")
     page.goto(deployment_form)
     fill(page, Name="web", Replicas="3")
