@@ -146,7 +146,8 @@ def test_under_enroot_a_task_hears_of_its_end(user, image):
     script = f"trap 'echo saving; sleep 1; echo saved; exit 9' TERM; echo up; {UNTIL_TOLD}"
     script = script.replace("600", "654321")  # which no other test's process has
     cancelled = user.submit(*image, "--env", "KEY=hush-hush", "-c", script)
-    late = user.submit(*image, "--time", "30s", "--grace", "22s", "-c", script)
+    # The time before the warning must do for unpacking the image on a busy node.
+    late = user.submit(*image, "--time", "52s", "--grace", "22s", "-c", script)
     user.until_output(cancelled, "up")
     assert "hush-hush" not in processes(user)
     user.gpulane("cancel", cancelled)

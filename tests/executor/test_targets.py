@@ -100,7 +100,7 @@ def test_a_broken_connection_loses_nothing_and_a_silent_client_its_workers(user,
     executor = gpulane.Executor(max_workers=1, client_timeout=15)
     assert executor.submit(abs, -1).result() == 1
     futures = [executor.submit(count) for _ in range(2)]
-    until(futures[0].running)
+    until(lambda: futures[0].running() or futures[0].done())
     os.system({CUT!r})
     assert [future.result() for future in futures] == [1, 2]
     last = executor.submit(lambda: print("begun") or time.sleep(600))

@@ -37,9 +37,11 @@ class Line(lightning.LightningModule):
         os.write(
             1, f"rank {self.global_rank} of {self.trainer.world_size}: {weight:.1f}\n".encode()
         )
+        self.trainer.strategy.barrier()  # the task ends with rank 0
 
 
 trainer = lightning.Trainer(
     accelerator="cpu", devices=DEVICES, max_epochs=1, barebones=True, use_distributed_sampler=False
 )
 trainer.fit(Line(), torch.utils.data.DataLoader(torch.ones(4, 1)))
+os._exit(0)  # Lightning leaves gloo's threads running, and they may abort an orderly exit

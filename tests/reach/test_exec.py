@@ -182,7 +182,7 @@ def test_a_submit_file_s_job_is_entered_on_a_terminal(user):
     job = user.submit("a.sub")
     user.until_state(job, "running")
     check_terminal(user, job)
-    inside = "[ ! -e /etc/debian_version ] && touch stop && echo in && sleep 600"
+    inside = "[ ! -e /etc/debian_version ] && echo in && touch stop && sleep 600"
     done = user.gpulane("exec", job, "--", "sh", "-c", inside, code=125)
     assert done.stdout == "in\n", done.stderr
     user.gpulane("wait", job)

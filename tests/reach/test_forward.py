@@ -198,6 +198,7 @@ def test_a_container_s_own_network_is_reached_with_or_without_python(user):
     run = user.start("run", "--image", image, "--port", "80", "--", "python3", "server.py", "80")
     here = address(run)
     assert here != 80  # which only root may have
+    assert run.stdout.readline() == "serving 1\n"
     assert ask(user, here, count=5) == "1"
     end(user, here)
     assert run.wait(180) == 0

@@ -111,6 +111,7 @@ def refusing(user, namespace):
         yield
     finally:
         user.bed.pool.kubectl(*bind, f"--serviceaccount={namespace}:default")
+        until(lambda: not user.gpulane("gpus", code=None).returncode, "the rights to be back")
 
 
 @pytest.fixture
