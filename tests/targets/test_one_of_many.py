@@ -25,6 +25,11 @@ def reach(user, job, *wanted):
     until(lambda: [t["state"] for t in user.status(job)["tasks"]] == [*wanted], f"states {wanted}")
 
 
+def until_begun(user, index):
+    """A task counts as running before its command has done anything."""
+    until(lambda: index in user.read("starts").split(), f"the element {index} to begin")
+
+
 def ends(user, job, code):
     return [task["state"] for task in user.json("wait", job, code=code)["tasks"]]
 
@@ -34,6 +39,7 @@ def test_a_native_array_keeps_its_own_indices(user, scheduler):
     user.write("job.sh", f"#!/bin/sh\n{ARRAYS[scheduler]}\n{BODY}")
     job = user.submit("job.sh")
     reach(user, job, "running", "failed", "running", "pending")
+    until_begun(user, "7")
     user.gpulane("cancel", job, "--task", "2-3")
     assert "max_parallel" in user.gpulane("retry", job, "--task", "1").stderr
     assert "only some tasks" in user.gpulane("submit", "--after", job, "--", "true", code=2).stderr
@@ -47,6 +53,7 @@ def test_a_worker_goes_on_and_a_retry_runs_beside_it(user):
     script = f"INDEX=$((GPULANE_TASK + 5))\n{BODY}"
     job = user.submit("--array", "4", "--pack", "auto", "--max-parallel", "1", "-c", script)
     reach(user, job, "failed", "running", "pending", "pending")
+    until_begun(user, "6")
     user.gpulane("retry", job, "--task", "0")
     user.gpulane("cancel", job, "--task", "1,2")
     reach(user, job, "running", "cancelled", "cancelled", "running")

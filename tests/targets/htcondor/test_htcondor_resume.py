@@ -7,8 +7,8 @@ from tests.targets.batch.pools import native
 
 pytestmark = pytest.mark.pool("htcondor")
 
-# The signal comes after three seconds, and the task then has as long as it needs.
-LIMIT = ["--time", "10m", "--grace", "597s"]
+# The signal comes after eight seconds, and the task then has as long as it needs.
+LIMIT = ["--time", "10m", "--grace", "592s"]
 BY_TURNS = 'requirements = Machine == (NumJobStarts % 2 == 0 ? "gpu1" : "gpu2")'
 AFTER_ONE_START = "requirements = NumJobStarts == 0 || MY.GoOn =?= true"
 COUNTING = """\
@@ -50,7 +50,8 @@ def test_tasks_go_on_in_new_allocations_with_their_folders(user):
     own_code = user.submit("--time", "1h", "--resume", "1", "--gpus", "0", "-c", "exit 85")
     waiting = user.submit(*flags, *lines(AFTER_ONE_START), "-c", f"{COUNTING}sleep 600 & wait")
     # Held for its time, as when a large folder takes longer to leave than was allowed for.
-    late = lines("allowed_job_duration = NumJobStarts == 1 && isUndefined(NumHolds) ? 1 : 4200")
+    # The time counts from before the launcher starts, and its first attempt must have begun.
+    late = lines("allowed_job_duration = NumJobStarts == 1 && isUndefined(NumHolds) ? 15 : 4200")
     script = '[ "$GPULANE_ATTEMPT" != 1 ] || sleep 600'
     held = user.submit("--time", "1h", "--resume", "1", "--gpus", "0", *late, "-c", script)
     # Its one retry is spent before its start is killed, with the notes that it has kept.

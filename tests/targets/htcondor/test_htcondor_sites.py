@@ -10,6 +10,7 @@ in_pool = pytest.mark.pool("htcondor")
 
 
 def tried_out(user, *flags):
+    until(lambda: not native(user, "condor_q", "-allusers", "-af", "ClusterId"), "earlier jobs")
     before = native(user, "condor_history", "-limit", "1", "-af", "ClusterId")
     said = user.gpulane("targets", "add", "site", "--scheduler", "htcondor", "--replace", *flags)
     assert native(user, "condor_history", "-limit", "1", "-af", "ClusterId") == before
@@ -20,11 +21,6 @@ def ad_of(user, job, attribute):
     cluster = user.status(job)["native_id"]
     asked = (cluster, "-af", attribute)
     return until(lambda: native(user, "condor_q", *asked) or native(user, "condor_history", *asked))
-
-
-@pytest.fixture(autouse=True)
-def _empty_queue(user):
-    until(lambda: not native(user, "condor_q", "-allusers", "-af", "ClusterId"), "earlier jobs")
 
 
 @in_pool

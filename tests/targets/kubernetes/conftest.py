@@ -27,24 +27,36 @@ class Space:
     def get(self, kinds, *words):
         return json.loads(self.kubectl("get", kinds, *words, "-o=json"))["items"]
 
+    def wait(self, *words):
+        """After an outage, a controller may take a minute to look. kubectl would wait for half."""
+        self.kubectl("wait", *words, "--timeout=150s")
+
     def await_jobs(self, condition):
         """Wait for every Job without letting gpulane look."""
-        self.kubectl("wait", f"--for=condition={condition}", "jobs", "--all", "--timeout=150s")
+        self.wait(f"--for=condition={condition}", "jobs", "--all")
 
     def suspend(self, flag):
         for name in self.names("jobs"):
             self.kubectl("patch", name, "-p", json.dumps({"spec": {"suspend": flag}}))
             self.kubectl("wait", name, f"--for=condition=Suspended={flag}", "--timeout=120s")
 
+    def running_pods(self, selector):
+        """A Pod's log can be read before the kubelet has told the API server that it runs."""
+
+        def if_all_run():
+            live = "--field-selector=status.phase!=Succeeded,status.phase!=Failed"
+            pods = self.get("pods", f"-l={selector}", live)
+            return all(pod["status"]["phase"] == "Running" for pod in pods) and pods
+
+        return until(if_all_run, "the Pods to be listed as running")
+
     def in_task(self, script):
-        pods = self.get("pods", "-l=job-name", "--field-selector=status.phase=Running")
-        assert pods
-        for pod in pods:
+        for pod in self.running_pods("job-name"):
             self.kubectl("exec", pod["metadata"]["name"], "-c=main", "--", "sh", "-c", script)
 
     def kill_task(self, selector="job-name"):
         """Kill the task's whole container, as the kernel does for memory under cgroup v2."""
-        [pod] = self.get("pods", f"-l={selector}", "--field-selector=status.phase=Running")
+        [pod] = self.running_pods(selector)
         container = pod["status"]["containerStatuses"][0]["containerID"].partition("://")[2]
         self.bed.admin(f"ctr -n k8s.io tasks kill -s KILL {container}", host="gpu1")
 
@@ -76,7 +88,7 @@ class Space:
 def fresh_space(bed):
     space = Space(bed, f"test-{os.urandom(3).hex()}")
     space.kubectl("create", "namespace", space.name)
-    space.kubectl("wait", "--for=create", "serviceaccount/default")
+    space.wait("--for=create", "serviceaccount/default")
     yield space
     space.kubectl("delete", "deployments,jobs,pods", "--all", "--grace-period=1", "--wait=false")
 

@@ -168,7 +168,7 @@ def test_in_a_full_claim_all_tasks_outputs_go_first(user):
 @pytest.mark.usefixtures("small_claim")
 def test_a_folder_that_outgrows_the_claim_ends_the_resuming_and_spares_the_checkpoint(user):
     script = "head -c $((GPULANE_ATTEMPT == 1 ? 1000 : 5000000)) /dev/zero >state; sleep 600"
-    errors = user.gpulane("run", "--time", "3s", "--resume", "5", "-c", script, code=124).stderr
+    errors = user.gpulane("run", "--time", "8s", "--resume", "5", "-c", script, code=124).stderr
     assert "no new Pod, since not all its files could be kept" in errors
     assert user.status("last")["tasks"][0]["attempt"] == 2
     assert [(file["path"], file["size"]) for file in user.json("files", "last")] == [

@@ -112,7 +112,7 @@ def test_a_task_that_is_evicted_while_it_hands_in_does_not_run_again(user, space
 def test_jobs_in_a_row_share_a_file_pod_under_a_quota(user, space):
     hard = {"pods": "3", "persistentvolumeclaims": "1"}
     space.create("v1", "ResourceQuota", "few", spec={"hard": hard})
-    space.kubectl("wait", "--for=jsonpath={.status.hard}", "quota/few")
+    space.wait("--for=jsonpath={.status.hard}", "quota/few")
     jobs = [user.submit("--output", f"{n}", "-c", f"echo {n} >{n}") for n in range(4)]
     space.await_jobs("Complete")
     assert len(space.get("pods", "--field-selector=status.phase=Running")) == 1
@@ -155,7 +155,7 @@ def test_an_evicted_pack_carries_on_after_its_finished_tasks(user, space):
 
 def test_without_room_for_a_file_pod_an_evicted_pack_fails_rather_than_repeats(user, space):
     space.create("v1", "ResourceQuota", "few", spec={"hard": {"pods": "1"}})
-    space.kubectl("wait", "--for=jsonpath={.status.hard}", "quota/few")
+    space.wait("--for=jsonpath={.status.hard}", "quota/few")
     said = user.gpulane("submit", "--time", "1h", "-c", "echo 1 >result", code=2).stderr
     assert "can't be kept, since the quota few limits pods" in said and "--discard" in said
     assert not space.get("jobs")

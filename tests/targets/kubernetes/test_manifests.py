@@ -119,7 +119,7 @@ def test_it_may_be_resumed_before_its_pod_has_gone(user, space, was_evicted):
 def test_a_pod_that_is_deleted_after_a_resumption_fails_its_task(user, space):
     job = submit(user, job_of("sleep 600", suspend=True))
     [name] = space.names("jobs")
-    space.kubectl("wait", name, "--for=condition=Suspended")
+    space.wait(name, "--for=condition=Suspended")
     space.suspend(False)
     user.until_state(job, "running")
     space.kubectl("delete", "pods", "-l=job-name", "--wait=false")

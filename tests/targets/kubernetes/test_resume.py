@@ -14,7 +14,7 @@ pytestmark = pytest.mark.pool("kubernetes", bare=False)
 SAVES = """trap 'echo $GPULANE_TASK.$GPULANE_ATTEMPT >>state; exit 0' USR1
 echo $GPULANE_TASK.$GPULANE_ATTEMPT after $(cat state 2>/dev/null)
 """
-LIMIT = ["--gpus", "0", "--time", "34s", "--grace", "30s", "--signal", "USR1"]
+LIMIT = ["--gpus", "0", "--time", "38s", "--grace", "30s", "--signal", "USR1"]
 
 
 def attempts(user, job):

@@ -150,7 +150,7 @@ def test_a_new_target_is_told_what_the_namespace_demands(user, space, bed):
     hard = {"requests.cpu": "90", "limits.cpu": "90", "limits.memory": "90Gi"}
     space.create("v1", "ResourceQuota", "all", spec={"hard": hard})
     space.kubectl("label", "namespace", space.name, "pod-security.kubernetes.io/enforce=restricted")
-    space.kubectl("wait", "--for=jsonpath={.status.hard}", "quota/all")
+    space.wait("--for=jsonpath={.status.hard}", "quota/all")
     add = ["targets", "add", "new", "--scheduler", "kubernetes", "--namespace", space.name]
     said = user.gpulane(*add).stderr
     assert "violates PodSecurity" in said and "must specify" in said

@@ -70,7 +70,7 @@ def test_a_taint_is_explained_and_the_gpu_taint_is_tolerated(user, space):
 
 def test_a_quota_that_is_used_up_holds_a_job_and_one_too_small_ends_it(user, space):
     space.create("v1", "ResourceQuota", "gpus", spec={"hard": {"requests.nvidia.com/gpu": "1"}})
-    space.kubectl("wait", "--for=jsonpath={.status.hard}", "quota/gpus")
+    space.wait("--for=jsonpath={.status.hard}", "quota/gpus")
     assert "quota gpus allows" in user.gpulane("run", "--gpus", "2", "--", "true", code=125).stderr
     holder = user.submit("--", "sleep", "600")
     user.until_state(holder, "running")

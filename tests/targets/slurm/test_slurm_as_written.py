@@ -182,10 +182,11 @@ def test_over_ssh_a_job_has_the_environment_of_a_login(user):
 
 
 def test_a_cancel_reaches_a_script_s_program_once(user):
-    program = f"trap 'echo saving; sleep 1' TERM; echo up; {UNTIL_TOLD}; echo saved"
+    program = f"trap 'echo saving; sleep 1; echo saved' TERM; echo up; {UNTIL_TOLD}"
     job = user.submit(script(user, "-e errors", f'sh -c "{program}"; true'))
     user.until_output(job, "up")
     user.gpulane("cancel", job)
+    until(lambda: not native(user, "squeue", "-h"), "the job to leave")
     user.until_output(job, "saved")
     assert user.gpulane("logs", job).stdout == "up\nsaving\nsaved\n"
 
@@ -194,6 +195,7 @@ def test_a_script_runs_where_slurm_could_not_open_its_output_or_in_a_shell(user)
     file = script(user, "--gpus=1 -o /no/such/out", "echo got $CUDA_VISIBLE_DEVICES")
     assert user.gpulane("run", file).stdout == "got 0\n"
     user.gpulane("targets", "add", "own", "--scheduler=slurm", "--no-trial", "--default=retries=1")
+    until(lambda: not native(user, "squeue", "-h"), "the first card to be free again")
     file = script(user, "-G 1 -t 5 -o out", "echo got $CUDA_VISIBLE_DEVICES")
     assert "got 0" in user.shell("", file, "--on", "own").stdout
 
@@ -231,7 +233,7 @@ def test_a_retry_has_the_first_sbatch_variables_and_none_prints_a_secret(user):
 
 def test_each_attempt_gets_the_script_s_warning(user):
     body = "trap 'echo warned; exit 1' USR1; sleep 600 & wait"
-    file = script(user, "-t 1 --signal=B:USR1@57 --no-requeue", body)
+    file = script(user, "-t 1 --signal=B:USR1@52 --no-requeue", body)
     assert user.gpulane("run", file, "--retries", "1", code=1).stdout == "warned\n" * 2
 
 

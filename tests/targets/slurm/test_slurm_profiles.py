@@ -17,6 +17,7 @@ def site(name):
 
 def added(user, *flags):
     """What `targets add` says of the site. It must have queued nothing."""
+    until(lambda: not native(user, "squeue", "-h"), "earlier jobs to leave")
     said = user.gpulane("targets", "add", "hpc", "--scheduler", "slurm", "--replace", *flags).stderr
     assert not native(user, "squeue", "-h", "-t", "pending,running")
     user.env["GPULANE_TARGET"] = "hpc"
