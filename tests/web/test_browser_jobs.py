@@ -146,6 +146,21 @@ def test_every_action_leads_back_to_where_the_user_was(user, page):
     expect(page.get_by_label("Command", exact=True)).to_have_value(script)
 
 
+def test_a_form_is_sent_though_an_update_would_take_it_away(user, page):
+    job = user.submit("--", "sleep", "600")
+    visit(page, user, f"/jobs/{job}")
+    held = []
+    page.route("**/key", lambda route: held.append(route))
+    with page.expect_request("**/key"):
+        page.get_by_role("button", name="Cancel job").click()
+    user.gpulane("cancel", job)
+    user.until_state(job, "cancelled")
+    for _ in range(3):  # so that one update has seen the end, and is over
+        page.wait_for_event("request", lambda request: request.url == page.url)
+    with page.expect_request(lambda request: request.method == "POST"):
+        held[0].continue_()
+
+
 def test_a_job_that_is_named_is_a_link_and_any_case_or_spelling_finds_it(user, page):
     name = unicodedata.normalize("NFD", "Über die Straße")
     user.submit("--name", name, "--gpus=T4:2", "--", "sleep", "600")

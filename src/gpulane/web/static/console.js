@@ -1,6 +1,6 @@
 // Keep the part named "live" current by fetching the same page again.
 
-import { afterTyping, guardSubmissions, previewAsTyped } from "./forms.js";
+import { afterTyping, guardSubmissions, isChecking, previewAsTyped } from "./forms.js";
 import { KEY, isThere, offline } from "./line.js";
 import { followLog } from "./log.js";
 import { morph, parse, showEnds } from "./morph.js";
@@ -19,7 +19,7 @@ async function refresh() {
   const response = await fetch(asked);
   const page = parse(await response.text());
   if (page.documentElement.dataset.key !== KEY) throw new Error("another server has this port now");
-  if (asked !== address) return;
+  if (asked !== address || isChecking) return;
   const newer = page.getElementById("live");
   if (newer) morph(live, newer);
   else location.replace(asked); // to show what is wrong

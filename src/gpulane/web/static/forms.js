@@ -5,6 +5,9 @@ import { morph, parse } from "./morph.js";
 
 const PAUSE_IN_TYPING_MS = 500;
 
+// Whether a submitted form waits for the console's answer. It must stay in the page until then.
+export let isChecking = false;
+
 export function guardSubmissions() {
   let isChecked = false; // the console has answered just now
   document.addEventListener("submit", async (event) => {
@@ -14,9 +17,11 @@ export function guardSubmissions() {
     const { confirm: question } = form.dataset;
     if (form.ariaBusy || (question && !confirm(question))) return;
     form.ariaBusy = "true"; // a second click must not submit a second job
-    if (await isThere()) {
-      isChecked = true;
-      form.requestSubmit(form.contains(event.submitter) ? event.submitter : null);
+    isChecking = true;
+    isChecked = await isThere();
+    isChecking = false;
+    if (isChecked) {
+      form.requestSubmit(event.submitter);
       isChecked = false;
     } else {
       // What was typed stays in view, and goes to no stranger on the console's port.
