@@ -310,7 +310,6 @@ def test_each_failure_shows_its_cause_and_its_container_s_log(user, space, page)
     lacking = {"envFrom": [{"secretRef": {"name": "absent"}}]}
     once = f"mkdir /dev/shm/ran 2>&- && echo first && exit 5; echo second; {IDLE}"
     manifests = [
-        deployment("again", container("main", once)),
         deployment("exits", container("main", "echo no model; exit 3", resources=ONE_GPU)),
         deployment("init", container("main"), initContainers=[container("get", "echo 404; false")]),
         deployment(
@@ -323,7 +322,8 @@ def test_each_failure_shows_its_cause_and_its_container_s_log(user, space, page)
         deployment("typo", container("main") | {"command": ["pyhton"]}),
     ]
     enter(page, user)
-    paste(page, text(*manifests))
+    # A restart shows for a minute, so this one goes before the others slow the node down.
+    paste(page, text(deployment("again", container("main", once)), manifests.pop()))
     expect(page.get_by_text("Sent Deployment again")).to_be_visible()
     row = page.locator("#deployment-again")
     expect(row).to_contain_text(re.compile("not steady.*exit code 5"))
@@ -334,6 +334,7 @@ def test_each_failure_shows_its_cause_and_its_container_s_log(user, space, page)
     expect(page.locator("#log pre")).to_have_text("first")
     click(page, "link", "Latest run")
     expect(page.locator("#log pre")).to_have_text("second")
+    paste(page, text(*manifests))
     for name, cause, log in [
         ("secret", "Create the Secret absent", None),
         ("typo", 'container main can\'t start: exec: "pyhton"', None),

@@ -98,6 +98,7 @@ def test_the_other_jobs_of_a_user_s_own_group_are_left_alone(user):
     waiting = '[\nExecutable = "/bin/true"; JobGroup = "shared"; Tags = {"nowhere"};\n]\n'
     user.write("job.jdl", waiting)
     [other] = re.findall(r"\d+", native(user, "dirac-wms-job-submit", "job.jdl"))
+    until(lambda: "Status=Waiting" in native(user, "dirac-wms-job-status", other), "the optimizer")
     real = native(user, "sh", "-c", "command -v dirac-wms-job-submit").strip()
     user.write(
         "bin/dirac-wms-job-submit", f'#!/bin/sh\n{real} "$@" >/dev/null\necho timed out\n', 0o755

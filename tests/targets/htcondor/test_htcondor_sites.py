@@ -51,6 +51,7 @@ def test_a_site_that_forbids_streaming_needs_no_setting(user):
         native(user, "condor_vacate_job", user.status(pack)["native_id"])
         user.gpulane("cancel", far)
         until(lambda: user.status(pack)["tasks"][1]["attempt"] == 2, "the next start")
+        user.until_output(pack, "try 1.2")
         user.gpulane("cancel", pack)
         assert [task["state"] for task in user.status(pack)["tasks"]] == ["succeeded", "cancelled"]
         user.gpulane("retry", pack)
