@@ -65,6 +65,27 @@ def check_interrupt(user, job):
     assert user.status(job)["state"] == "running"
 
 
+@pytest.mark.pool("apptainer")
+def test_ctrl_c_reaches_a_command_under_apptainer_once_and_leaves_it_its_image(user):
+    # The pipe gets a byte for each signal. A handler would take two quick ones for one.
+    program = """if True:
+        import os, select, signal, time
+        heard, told = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(told)
+        signal.signal(signal.SIGINT, lambda *_: None)
+        print("up", flush=True)
+        select.select([heard], [], [])
+        time.sleep(0.5)
+        import fractions  # from the image
+        print(len(os.read(heard, 9)))"""
+    job = running(user, "--image", user.bed.env["TEST_IMAGE"])
+    for _ in range(3):
+        guest = user.start("exec", job, "--", "python3", "-c", program)
+        assert guest.stdout.readline() == "up\n"
+        guest.send_signal(signal.SIGINT)
+        assert guest.communicate(timeout=180)[0] == "1\n"
+
+
 def test_loading_the_launcher_replaces_none_of_a_guest_s_functions():
     parts = Path(gpulane.__file__).with_name("launch").glob("sh/*.sh")
     defined = {path.name: set(re.findall(r"(?m)^(\w+)\(\)", path.read_text())) for path in parts}

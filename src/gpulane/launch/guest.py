@@ -67,7 +67,7 @@ class Guest(Struct, frozen=True, kw_only=True):
 
     def stop(self, *, kills: bool) -> str:
         """Interrupts the processes of this guest, or kills them."""
-        sending = "_gl_kill_guest" if kills else f"_gl_signal INT {self.mark}"
+        sending = "_gl_kill_guest" if kills else "_gl_interrupt_guest"
         sending += "; _gl_say start; _gl_say start >&2"
         return f"{part('attempt.sh')}{part('guest.sh')}{assign(guest_mark=self.mark)}\n{sending}"
 

@@ -117,7 +117,7 @@ _gl_find_inner_process() {
         _gl_parents=$(grep -lsE "^PPid:[[:space:]]*($_gl_parents)\$" /proc/[0-9]*/status |
             cut -d/ -f3 | paste -s -d '|' -)
         for _gl_pid in $(echo "$_gl_parents" | tr '|' ' '); do
-            ! grep -Eqsx 'appinit|sinit|starter.*|squashfuse.*|fuse.*' "/proc/$_gl_pid/comm" || continue
+            ! _gl_is_helper "$_gl_pid" || continue
             # shellcheck disable=SC3013
             [ ! -e "/proc/$_gl_pid/root/bin/" ] || [ "/proc/$_gl_pid/root/" -ef / ] || _gl_process=$_gl_pid
         done
@@ -128,6 +128,11 @@ _gl_find_inner_process() {
     # In a variable, since its values may be secret.
     export _gpulane_prelude="$_gl_prelude; gpulane_is_plain=1"
     _gpulane_dir=.
+}
+
+# Whether this process is one that Apptainer keeps beside a container's program.
+_gl_is_helper() {
+    grep -Eqsx 'appinit|sinit|starter(-suid)?|squashfuse.*|fuse(2fs|-overlayfs|rmount3?)' "/proc/$1/comm"
 }
 
 _gl_out_of_reach="the scheduler runs it in a container that its way in doesn't lead to"
@@ -155,6 +160,15 @@ _gl_watch_over() {
         sleep 1
     done
     _gl_kill_guest
+}
+
+# Spares a container's helpers, which would repeat the signal or unmount the image.
+_gl_interrupt_guest() {
+    set --
+    for _gl_pid in $(_gl_marked "$_gl_guest_mark"); do
+        _gl_is_helper "$_gl_pid" || set -- "$@" "$_gl_pid"
+    done
+    kill -s INT "$@" 2>/dev/null
 }
 
 _gl_kill_guest() {
