@@ -43,7 +43,7 @@ class NodeStatus(Struct, frozen=True, kw_only=True):
     drains: tuple[Drain, ...]
 
 
-class _Listing(Struct, frozen=True):
+class _KnownCards(Struct, frozen=True):
     """The UUIDs that are known of a host."""
 
     uuids: list[str]
@@ -160,7 +160,7 @@ class Nodes:
             error.where = error.where or host
             raise error
 
-    def _listing(self, host: str, state: NodeState) -> _Listing:
+    def _listing(self, host: str, state: NodeState) -> _KnownCards:
         """The host's cards and slices, as far as anyone can tell, and then those that are lost."""
         uuids, failure = list(state.uuids or ()), None
         if state.uuids is None and _is_down(state):
@@ -175,7 +175,7 @@ class Nodes:
                 failure = error.message
         blamed = (drain.gpu for drain in state.drains if drain.gpu)
         lost = [gpu for gpu in dict.fromkeys(blamed) if not is_among(gpu, uuids)]
-        return _Listing(uuids + lost, failure)
+        return _KnownCards(uuids + lost, failure)
 
     def _named(self, host: str, state: NodeState, name: str) -> str:
         """The UUID of the one card that an index or the start of a UUID names. Raises BadInput."""
