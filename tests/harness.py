@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -54,6 +55,11 @@ def being_linked(path, link):
             yield
         finally:
             process.kill()
+
+
+def delete_in_use(folder):
+    """Delete a folder in which a launcher may still make or remove a file."""
+    until(lambda: shutil.rmtree(folder, ignore_errors=True) or not folder.exists(), "its deletion")
 
 
 def is_alive(pid):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import subprocess
 
 import pytest
@@ -10,6 +9,7 @@ import pytest
 import gpulane
 from gpulane.job.params_text import params_text
 from gpulane.store import params
+from tests.harness import delete_in_use
 
 HOSTILE = "a  'b' \"c\" $(touch ran) `touch ran` \\ * é\n{{task}}"
 SHOWING = {
@@ -119,7 +119,7 @@ def test_many_commands_are_read_from_their_own_file(client, user, monkeypatch):
     run.unlink()
     assert [task.params for task in client.tasks(job)] == wanted
     assert [task.params for task in client.tasks(job, reverse=True)] == wanted[::-1]
-    shutil.rmtree(run.parent)
+    delete_in_use(run.parent)
     assert [task.params for task in client.status(job).tasks] == [{}] * 5
 
 

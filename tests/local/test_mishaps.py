@@ -1,8 +1,7 @@
 import os
-import shutil
 import sys
 
-from tests.harness import PROGRAMS, until
+from tests.harness import PROGRAMS, delete_in_use, until
 
 
 def test_a_job_that_a_task_submits_outlives_that_task(user, gate):
@@ -19,7 +18,7 @@ def test_a_job_whose_folder_is_deleted_ends(user, gate):
     running = user.submit("--gpus", "4", "--array", "2", "-c", gate("go"))
     waiting = user.submit("--", "true")
     user.until_output(running, "at go")
-    shutil.rmtree(user.home / "jobs")
+    delete_in_use(user.home / "jobs")
     user.write("go", "")
     for job in (running, waiting):
         assert "deleted" in user.gpulane("wait", job, code=125).stderr
