@@ -84,9 +84,10 @@ def test_clean_keeps_what_is_still_wanted(client, user):
     assert int(client.submit(command="true")) > int(running)
 
 
-def test_a_job_cancelled_by_its_predecessor_can_be_retried_after_it(client):
-    first = client.submit(command='sleep 1; [ "$GPULANE_ATTEMPT" = 2 ]')
+def test_a_job_cancelled_by_its_predecessor_can_be_retried_after_it(client, user):
+    first = client.submit(command="until [ -e go ]; do sleep 0.05; done; [ $GPULANE_ATTEMPT = 2 ]")
     second = client.submit(command="true", after=[first])
+    user.write("go", "")
     assert client.wait(second).state == "cancelled"
     with pytest.raises(gpulane.Refused, match=f"retry {first}"):
         client.retry(second)

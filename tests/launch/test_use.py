@@ -126,9 +126,10 @@ def test_a_hung_nvidia_smi_holds_nothing_up(node, cards):
 
 @pytest.mark.long
 def test_sampling_goes_on_while_a_stopped_task_saves_its_work(dash):
-    saving = "import signal\nsignal.signal(15, lambda *_: b'x' * (60 << 20))\ngate('go')"
-    unit = dash.unit("exec " + python(saving), gpus=NONE)
+    saving = "import signal\nsignal.signal(15, lambda *_: b'x' * (60 << 20))\n"
+    unit = dash.unit("exec " + python(saving + "print('up'); gate('go')"), gpus=NONE)
     launcher = unit.start()
+    unit.until_output()
     until(lambda: figure(unit, "peak_memory_mib") > 4, "a sample")
     os.killpg(launcher.pid, signal.SIGTERM)
     until(lambda: figure(unit, "peak_memory_mib") >= 60, "a later sample")

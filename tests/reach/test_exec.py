@@ -4,6 +4,7 @@ import io
 import re
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -156,8 +157,9 @@ def test_no_process_list_shows_a_secret(user):
         "exec", job, "--", "sh", "-c", "echo $SECRET; sleep 600", env={"SECRET": None}
     )
     assert guest.stdout.readline() == f"{secret}\n"
-    for path in Path("/proc").glob("[0-9]*/cmdline"):
-        assert not is_alive(path.parent.name) or secret.encode() not in path.read_bytes()
+    for process in Path("/proc").glob("[0-9]*"):
+        with suppress(FileNotFoundError, ProcessLookupError):  # it has just ended
+            assert secret.encode() not in (process / "cmdline").read_bytes()
 
 
 def test_python_gives_input_and_takes_output(user, monkeypatch):
