@@ -192,7 +192,9 @@ def passing_taint(pool: Kubernetes, undo: ExitStack) -> None:
         kubectl taint node {NODE} {TAINT}- || :
     """
     undo.callback(pool.tries, "taint", "node", NODE, f"{TAINT}-")
-    undo.callback(pool.bed.daemon("repair", ["sh", "-c", script], pool.admin_env).terminate)
+    repair = pool.bed.daemon("repair", ["sh", "-c", script], pool.admin_env)
+    undo.callback(repair.wait)  # or a later wait would take its exit code for a daemon's failure
+    undo.callback(repair.terminate)
 
 
 @profile
