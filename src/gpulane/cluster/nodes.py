@@ -78,11 +78,11 @@ class Nodes:
 
     def statuses(self) -> list[NodeStatus]:
         states = self._control.states(self._hosts)
-        listings = on_each(self._hosts, lambda host: self._listing(host, states[host]))
-        for host, listing in listings.items():
-            if listing.failure and not _is_down(states[host]):
-                self._say(f"{host}: its cards can't be listed: {listing.failure}")
-        return [_status(host, states[host].drains, listings[host].uuids) for host in self._hosts]
+        known = on_each(self._hosts, lambda host: self._known_cards(host, states[host]))
+        for host, cards in known.items():
+            if cards.failure and not _is_down(states[host]):
+                self._say(f"{host}: its cards can't be listed: {cards.failure}")
+        return [_status(host, states[host].drains, known[host].uuids) for host in self._hosts]
 
     def drain(self, reason: str, gpu: str | None = None) -> None:
         """Drain each host, or that card of it. Raises BadInput or StepFailed."""
@@ -160,7 +160,7 @@ class Nodes:
             error.where = error.where or host
             raise error
 
-    def _listing(self, host: str, state: NodeState) -> _KnownCards:
+    def _known_cards(self, host: str, state: NodeState) -> _KnownCards:
         """The host's cards and slices, as far as anyone can tell, and then those that are lost."""
         uuids, failure = list(state.uuids or ()), None
         if state.uuids is None and _is_down(state):
@@ -179,17 +179,17 @@ class Nodes:
 
     def _named(self, host: str, state: NodeState, name: str) -> str:
         """The UUID of the one card that an index or the start of a UUID names. Raises BadInput."""
-        listing = self._listing(host, state)
-        uuids = listing.uuids
+        known = self._known_cards(host, state)
+        uuids = known.uuids
         # With no listing, an index would count the blamed cards alone.
-        cards = [] if listing.failure else [uuid for uuid in uuids if uuid.startswith("GPU-")]
+        cards = [] if known.failure else [uuid for uuid in uuids if uuid.startswith("GPU-")]
         if re.fullmatch(r"[0-9]{1,3}", name):
             found = cards[int(name) : int(name) + 1]
         else:
             # The scheduler may know only the start of a lost card's UUID.
             found = [uuid for uuid in uuids if name and is_among(name.lower(), [uuid.lower()])]
-        if not found and listing.failure:
-            message = f"the cards of {host} can't be listed: {listing.failure}"
+        if not found and known.failure:
+            message = f"the cards of {host} can't be listed: {known.failure}"
             raise BadInput(message, where="--gpu", fix="Leave out --gpu.")
         if len(found) != 1:
             fix = f"It has {', '.join(uuids)}." if uuids else "Leave out --gpu."

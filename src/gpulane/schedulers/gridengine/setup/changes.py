@@ -45,7 +45,7 @@ from gpulane.schedulers.gridengine.setup.health import job_hooks
 from gpulane.schedulers.gridengine.setup.health.settings import SENSOR, LoadSensors
 from gpulane.schedulers.gridengine.setup.offers import GpuOffer, counters, offers_of
 from gpulane.schedulers.gridengine.setup.policy import restrictions
-from gpulane.schedulers.gridengine.setup.qconf import ONE_LINE, QconfObject, by_references, staged
+from gpulane.schedulers.gridengine.setup.qconf import QconfObject, by_references, staged
 from gpulane.schedulers.gridengine.setup.rollout_drains import RolloutDrains
 from gpulane.schedulers.gridengine.setup.section import (
     NO_RESOURCE,
@@ -351,7 +351,8 @@ class GridEngineSetup(Setup):
         cut = {host for host, group in self.gpu_nodes.items() if any(group.layouts)}
         recut = set(map(short_name, cut | self.recut))
         comparison = CellComparison(self._cell, after, self._settings.resource, recut)
-        jobs, defaults = parse_jobs(self._run(READ_JOBS)), self._run(READ_DEFAULTS)
+        run = GridEngineControl(self).run
+        jobs, defaults = parse_jobs(run(READ_JOBS)), run(READ_DEFAULTS)
         # A revert gives back what the site had, and takes away only names that an apply brought.
         self.consequences += comparison.access(needs_consent=not is_revert)
         are_ours = is_revert or self._is_own
@@ -446,7 +447,7 @@ class GridEngineSetup(Setup):
     @cached_property
     def _cell(self) -> SgeCell:
         """The site as it was when this run began."""
-        return SgeCell.parse(self._run(READ_CELL))
+        return SgeCell.parse(GridEngineControl(self).run(READ_CELL))
 
     @cached_property
     def _health(self) -> health.HealthInstaller:
@@ -462,9 +463,6 @@ class GridEngineSetup(Setup):
 
     def _object(self, name: str) -> QconfObject:
         return QconfObject(self.machine(self.controller), name)
-
-    def _run(self, script: str) -> str:
-        return self.machine(self.controller).run(f"{ONE_LINE}\n{script}")
 
 
 def _can_roll(changes: Iterable[Change]) -> bool:

@@ -76,6 +76,10 @@ class GridEngineControl(NodeControl):
         if lifted := [drain for drain in self._reported(host) if drain in drains]:
             self._forget(host, lifted)
 
+    def instances(self) -> dict[str, list[draining.InstanceState]]:
+        """How each queue is now, by its host's short name."""
+        return draining.parse_states(self.run(draining.READ_STATES))
+
     def quota(self, name: str) -> QconfObject:
         """The quota set of this name, which need not exist."""
         return QconfObject(self.setup.machine(self.setup.controller), f"quota {name}")
@@ -90,7 +94,7 @@ class GridEngineControl(NodeControl):
 
     def _reported(self, host: str) -> list[Drain]:
         """The drains that a host's load sensor holds."""
-        own = draining.parse_states(self.run(draining.READ_STATES)).get(short_name(host))
+        own = self.instances().get(short_name(host))
         found = marks.parse(own[0].reported if own else "")
         return [Drain(by="health", gpu=gpu, reason=reason) for _, gpu, reason in found]
 

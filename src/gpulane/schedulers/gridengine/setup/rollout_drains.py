@@ -32,7 +32,7 @@ class RolloutDrains:
 
     def out_of_service(self) -> dict[str, Outage]:
         """The hosts that are down, disabled or drained for another reason than a roll-out."""
-        states, content = self._states(), self._journal
+        states, content = self._control.instances(), self._journal
         outages, lasting = {}, self.lasting(list(self._setup.nodes))
         for host in self._setup.nodes:
             own, ours = states.get(short_name(host), []), content.drained.get(host, [])
@@ -66,7 +66,7 @@ class RolloutDrains:
         self._set_project(host, is_wanted=False)
         self._closed.discard(host)
         self._control.quota(draining.quota_name(host)).write(None)
-        own = self._states().get(short_name(host), [])
+        own = self._control.instances().get(short_name(host), [])
         disabled = [one.name for one in own if "d" in one.letters]
         # gpulane 0.1.0 drained by disabling queue instances, and its journals name those.
         if ours := [name for name in disabled if name in intakes]:
@@ -77,9 +77,9 @@ class RolloutDrains:
 
     def busy(self, hosts: Sequence[str]) -> dict[str, str]:
         """What each of these hosts is still busy with. One that is down is skipped."""
-        states, found = self._states(), {}
+        states, found = self._control.instances(), {}
         if self._bar_reservations(hosts, states):
-            states = self._states()  # one may have started a job just before
+            states = self._control.instances()  # one may have started a job just before
         for host in hosts:
             own = states.get(short_name(host), [])
             if self._is_down(host, own):
@@ -100,7 +100,7 @@ class RolloutDrains:
 
     def born_disabled(self, after: SgeCell, offers: Mapping[str, GpuOffer]) -> list[str]:
         """The new queue instances that would reopen a host, or GPUs, that an admin has disabled."""
-        states, ours = self._states(), self._journal.drained
+        states, ours = self._control.instances(), self._journal.drained
         names = []
         for name in self._setup.nodes:
             host, earlier = short_name(name), self._cell.queues_on(short_name(name))
@@ -183,9 +183,6 @@ class RolloutDrains:
     def _is_down(self, host: str, states: Sequence[draining.InstanceState]) -> bool:
         is_our_doing = host in self._journal.unproved
         return any("u" in one.letters for one in states) and not is_our_doing
-
-    def _states(self) -> dict[str, list[draining.InstanceState]]:
-        return draining.parse_states(self._control.run(draining.READ_STATES))
 
     @property
     def _journal(self) -> JournalContent:
